@@ -1,0 +1,227 @@
+"""Every setting of a run. The defaults are the paper's pretraining values.
+
+A run's identity leaves out keys that are at their default, so a default must never change:
+change a recipe instead.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Pixels = Annotated[int, Field(ge=32, le=4096)]
+
+Architecture = Literal[
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "wide_resnet50_2",
+    "wide_resnet101_2",
+    "resnext50_32x4d",
+    "resnext101_32x8d",
+    "resnext101_64x4d",
+]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    backbone: Architecture = "resnet50"
+    """A torchvision ResNet. In a transfer task it is the architecture of `random` and `imagenet`;
+    other backbones bring their own."""
+    objective: str = "bicaptioning"
+    """What is predicted from the image."""
+    width: Annotated[int, Field(ge=64, le=16384, multiple_of=64)] = 1024
+    """The decoder's width H. It has H/64 heads and a feed-forward of 4H."""
+    depth: Annotated[int, Field(ge=1, le=128)] = 1
+    """Decoder layers L, per direction."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Dropout in the embedding and the decoders."""
+    imagenet_weights: str | None = None
+    """The huggingface.co repository behind `--backbone imagenet`.
+    Unset: `timm/BACKBONE.a1_in1k`, or `timm/BACKBONE.tv_in1k` for wide and ResNeXt ones."""
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    dataset: str | None = None
+    """A sharded dataset's name; `--data` sets it."""
+    train_split: str = "train"
+    """The split to train on."""
+    val_split: str | None = "val"
+    """The split to validate on. If it is null, or there is no `val`, a hold-out is used."""
+    generated_scenes: Whole = 0
+    """Without a dataset, generate this many scenes and train on them."""
+    fraction: PositiveShare = 1.0
+    """Train on this share of the images. With one seed, smaller shares lie within larger ones."""
+    fraction_seed: Seed = 0
+    """Picks which images `data.fraction` keeps."""
+    captions_per_image: Count | None = None
+    """Use only the first so many captions of each image; one of them is drawn per pass."""
+    vocab_size: Annotated[int, Field(ge=16, le=1_000_000)] = 10_000
+    """The most tokens that the tokenizer learns."""
+    max_tokens: Annotated[int, Field(ge=3, le=1024)] = 30
+    """Longer captions are cut to this, boundary tokens included."""
+    image_size: Pixels = 224
+    """The side of the square that the backbone sees."""
+    eval_crop: PositiveShare = 1.0
+    """The share of the short side that the centre crop of evaluation covers."""
+    min_crop_area: PositiveShare = 0.2
+    """A random crop covers from this share of the image to all of it."""
+    flip: Share = 0.5
+    """The probability of a horizontal flip, which swaps the words left and right."""
+    jitter: Share = 0.8
+    """The probability of colour jitter (0.4 brightness, contrast and saturation; 0.1 hue)."""
+    shuffle_window: Count = 512
+    """Samples shuffled together within each lane of the sample order."""
+    loader_workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    """Decoding processes per worker. Unset: a GPU's share of its node's cores; none on a CPU."""
+    cache_dir: str | None = None
+    """Where a node keeps remote shards. Unset: `$VIRTEX_CACHE`, else `~/.cache/virtex`."""
+    cache_gb: Positive = 50.0
+    """The most that a node keeps there."""
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Count | None = 500_000
+    """The run's length in optimiser steps. Setting one of the three lengths unsets the others."""
+    epochs: Positive | None = None
+    """The run's length in passes over the training images."""
+    total_images: Count | None = None
+    """The run's length in images seen, so that a larger batch takes fewer steps."""
+    batch_size: Annotated[int, Field(ge=1, le=2**20)] = 256
+    """Images per step, over all workers."""
+    device_batch_size: Count = 32
+    """The most images in one forward pass, and so in one BatchNorm batch.
+    A worker with more accumulates gradients."""
+    seed: Seed = 0
+    """Decides the initial weights, the sample order, augmentation and dropout."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` is bf16 where the hardware has it, fp16 on older GPUs and fp32 on other CPUs."""
+    compile: bool = False
+    """Use `torch.compile`."""
+    log_every: Count = 50
+    """Steps between rows of `metrics.jsonl`."""
+    eval_every: Count = 2000
+    """Steps between validations. The last step always has one."""
+    checkpoint_every: Count = 2000
+    """Steps between checkpoints. The last step always has one."""
+    keep_checkpoints: Count = 3
+    """How many of the latest checkpoints are kept, beside the best."""
+
+    def total_steps(self, images: int) -> int:
+        if self.steps is not None:
+            return self.steps
+        if self.epochs is not None:
+            return max(1, round(self.epochs * max(1, images // self.batch_size)))
+        assert self.total_images is not None
+        return max(1, round(self.total_images / self.batch_size))
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    name: Literal["sgd", "adamw"] = "sgd"
+    """The optimiser."""
+    lr: NotNegative = 0.001
+    """The peak learning rate of everything but the backbone."""
+    backbone_lr: NotNegative | None = 0.2
+    """The backbone's peak learning rate. Null: `optim.lr`."""
+    reference_batch: Count | None = None
+    """The batch that the rates are meant for; another batch scales them linearly."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """SGD's momentum, or AdamW's first beta."""
+    weight_decay: NotNegative = 1e-4
+    """Not applied to the norms and biases of the embedding and decoder layers."""
+    clip_norm: Positive | None = 10.0
+    """The gradient's total norm is clipped to this."""
+    lookahead_steps: Whole = 5
+    """Lookahead's k; 0 turns it off."""
+    lookahead_alpha: PositiveShare = 0.5
+    """How far the slow weights move towards the fast ones."""
+    warmup: Share = 0.02
+    """The share of the steps spent in linear warm-up."""
+    warmup_from: Share = 0.0
+    """The share of the peak rate that warm-up starts at."""
+    decay: Literal["cosine", "milestones"] = "cosine"
+    """After warm-up: a cosine to zero, or ×0.1 at each milestone."""
+    milestones: tuple[Share, ...] = ()
+    """Shares of the steps."""
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    data: str | None = None
+    """A `VOCdevkit`, or a folder with `train/` and `val/` class folders. The checkpoint with the
+    best linear probe on it becomes the backbone. Unset: the last checkpoint does."""
+    every: Count = 2000
+    """Steps between probes. The last step always has one."""
+    patience: Count | None = None
+    """End the run after this many probes in a row without a new best."""
+
+
+@dataclass(frozen=True)
+class SvmConfig:
+    costs: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.01, 0.1, 1.0, 10.0)
+    """The values of C that cross-validation picks from, in `voc07` and in the probe."""
+    folds: Annotated[int, Field(ge=2)] = 3
+    """Cross-validation folds."""
+
+
+@dataclass(frozen=True)
+class DetectionConfig:
+    short_sides: Annotated[tuple[Pixels, ...], Field(min_length=1)] = (640, 672, 704, 736, 768, 800)
+    """A training image's short side is drawn from these."""
+    test_short_side: Pixels = 800
+    """The short side in evaluation."""
+    max_long_side: Pixels = 1333
+    """The long side is never larger."""
+    precise_bn_batches: Whole = 200
+    """Training batches over which BatchNorm statistics are recomputed before evaluation."""
+    pictures: Whole = 4
+    """Pictures of predictions to keep."""
+    options: tuple[str, ...] = ()
+    """Further detectron2 model settings, each `KEY=VALUE`."""
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    workers: Count | None = None
+    """Unset: one per GPU of the cluster or, without GPUs, one per node; never more than the
+    batch size."""
+    cpus_per_worker: Count | None = None
+    """CPUs reserved for each worker. Unset: none beside a GPU; otherwise one, or the node's (up to
+    8) when `cluster.workers` is unset too."""
+    autoscaling: bool | None = None
+    """Whether to wait for workers that the cluster does not have yet. Unset: ask the cluster."""
+    max_restarts: Whole = 3
+    """Restarts after a worker's failure, counted since the last new checkpoint."""
+    timeout_seconds: Count = 1800
+    """How long a worker waits for the others within a step."""
+
+
+@dataclass(frozen=True)
+class TrackingConfig:
+    experiment: Annotated[str, Field(min_length=1, max_length=250)] = "virtex"
+    """The MLflow experiment that a new run joins."""
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    probe: ProbeConfig = ProbeConfig()
+    svm: SvmConfig = SvmConfig()
+    detection: DetectionConfig = DetectionConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    tracking: TrackingConfig = TrackingConfig()

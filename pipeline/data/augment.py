@@ -1,0 +1,88 @@
+"""The loader's half of augmentation: crops and flips in uint8, and the draw of colour jitter."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from pipeline.config import DataConfig
+
+BRIGHTNESS = CONTRAST = SATURATION = 0.4
+HUE = 0.1
+ASPECT_RATIO = 4 / 3
+
+# Jitter applies its four changes in a random order. So that one batched program fits every order,
+# it is written as three blends, the hue shift and three more blends, some of them idle.
+# A blend's row weighs (the image, its grey version, its mean grey); the hue's row starts with it.
+HUE_ROW = 3
+NO_JITTER = np.array([[1, 0, 0]] * 3 + [[0, 0, 0]] + [[1, 0, 0]] * 3, dtype=np.float32)
+
+_SIDES = re.compile(r"\b(?:(left)|right)\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class View:
+    pixels: np.ndarray  # (size, size, 3), uint8
+    flipped: bool = False
+    jitter: np.ndarray | None = None
+
+
+def random_view(image: Image.Image, data: DataConfig, random: np.random.Generator) -> View:
+    box = _random_box(image.width, image.height, data.min_crop_area, random)
+    crop = image.resize((data.image_size, data.image_size), Image.Resampling.BILINEAR, box)
+    flipped = bool(random.random() < data.flip)
+    if flipped:
+        crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    jitter = draw_jitter(random) if random.random() < data.jitter else None
+    return View(np.asarray(crop), flipped, jitter)
+
+
+def centre_view(image: Image.Image, data: DataConfig) -> View:
+    side = min(image.size) * data.eval_crop
+    left, top = (image.width - side) / 2, (image.height - side) / 2
+    box = left, top, left + side, top + side
+    size = data.image_size, data.image_size
+    return View(np.asarray(image.resize(size, Image.Resampling.BILINEAR, box)))
+
+
+def swap_sides(caption: str) -> str:
+    """Whole words only: "bright" stays. The tokenizer ignores case, so this does too."""
+    return _SIDES.sub(lambda word: "right" if word[1] else "left", caption)
+
+
+def draw_jitter(random: np.random.Generator) -> np.ndarray:
+    brightness, contrast, saturation = 1 + random.uniform(-1, 1, 3) * (
+        BRIGHTNESS,
+        CONTRAST,
+        SATURATION,
+    )
+    changes = (
+        (brightness, 0, 0),
+        (contrast, 0, 1 - contrast),
+        (saturation, 1 - saturation, 0),
+        (random.uniform(-HUE, HUE), 0, 0),
+    )
+    order = random.permutation(4).tolist()
+    first_row = HUE_ROW - order.index(3)
+    program = NO_JITTER.copy()
+    program[first_row : first_row + 4] = [changes[change] for change in order]
+    return program
+
+
+def _random_box(
+    width: int, height: int, min_area: float, random: np.random.Generator
+) -> tuple[int, int, int, int]:
+    for _ in range(10):
+        area = width * height * random.uniform(min_area, 1)
+        ratio = ASPECT_RATIO ** random.uniform(-1, 1)
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < across <= width and 0 < down <= height:
+            left = int(random.integers(width - across + 1))
+            top = int(random.integers(height - down + 1))
+            return left, top, left + across, top + down
+    across = min(width, round(height * ASPECT_RATIO))
+    down = min(height, round(width * ASPECT_RATIO))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down

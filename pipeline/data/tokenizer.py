@@ -1,0 +1,65 @@
+"""The SentencePiece BPE tokenizer: lower-cased, accents stripped."""
+
+from __future__ import annotations
+
+import io
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import sentencepiece
+
+from pipeline.errors import UsageError
+
+UNKNOWN, SOS, EOS, MASK = range(4)
+SPECIAL_TOKENS = 4
+
+# Not every combining mark: in Devanagari or kana they are part of the spelling.
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_LONGEST_TRAINING_CAPTION = 2000
+
+
+def normalise(caption: str) -> str:
+    return " ".join(_ACCENTS.sub("", unicodedata.normalize("NFKD", caption).lower()).split())
+
+
+class Tokenizer:
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+
+    @staticmethod
+    def train(captions: Iterable[str], vocab_size: int) -> Tokenizer:
+        """A corpus too small for `vocab_size` gives as many tokens as it has."""
+        corpus = [normalise(caption)[:_LONGEST_TRAINING_CAPTION] for caption in captions]
+        needed = len({" "}.union(*map(set, set(corpus)))) + SPECIAL_TOKENS
+        if needed > vocab_size:
+            raise UsageError(
+                f"data.vocab_size is {vocab_size}, fewer than the captions have characters. "
+                f"Set it to {needed} or more."
+            )
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(corpus),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            max_sentence_length=4 * _LONGEST_TRAINING_CAPTION,
+            bos_id=-1,
+            eos_id=-1,
+            control_symbols=["[SOS]", "[EOS]", "[MASK]"],
+            minloglevel=2,
+        )
+        return Tokenizer(model.getvalue())
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def encode(self, caption: str, max_tokens: int) -> list[int]:
+        """With both boundary tokens, however long the caption."""
+        return [SOS, *self._pieces.encode(normalise(caption))[: max_tokens - 2], EOS]
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._pieces.decode(tokens))

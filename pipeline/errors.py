@@ -1,0 +1,32 @@
+"""Failures that are explained to the user in a sentence, without a traceback."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class PipelineError(Exception):
+    """A failure that trying again at once will not cure. Exit status 1."""
+
+
+class UsageError(PipelineError):
+    """The user's mistake. Exit status 2."""
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest match, with a leading space; empty if none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1)
+    return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""
+
+
+def first_few(names: Iterable[str], limit: int = 8) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more
+
+
+def without_secrets(text: str) -> str:
+    """Hides the credentials and query string of every URL in the text."""
+    text = re.sub(r"(?<=://)[^\s/@:]*:[^\s]*@|(?<=http://)[^\s/]+@|(?<=https://)[^\s/]+@", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s\"']*=[^\s\"']*", r"\1", text)

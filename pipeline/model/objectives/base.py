@@ -1,0 +1,53 @@
+"""What every pretraining objective is: a backbone, a head, and targets for a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+
+from pipeline.config import ModelConfig
+from pipeline.data.pixels import network_input
+from pipeline.model.backbone import Backbone
+
+
+@dataclass(frozen=True)
+class Example:
+    """What is known of one image."""
+
+    tokens: list[int]
+    """One caption, with its boundary tokens."""
+    random: np.random.Generator
+    """Seeded by the sample and the epoch."""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    max_tokens: int
+
+
+class Objective(nn.Module, ABC):
+    def __init__(self, model: ModelConfig, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.backbone = Backbone(model.backbone)
+        self.vocabulary = vocabulary
+
+    @abstractmethod
+    def targets(self, examples: Sequence[Example], *, bucketed: bool = False) -> dict[str, Tensor]:
+        """Runs in the loader. `count` is how many targets each of the losses sums over.
+
+        `bucketed` asks for one of a few shapes, for `torch.compile`.
+        """
+
+    @abstractmethod
+    def losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Sums, not means. features: (batch, channels, height, width)."""
+
+    def undecayed(self) -> set[str]:
+        """Names of the parameters without weight decay."""
+        return set()
+
+    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.losses(self.backbone(network_input(batch)), batch)

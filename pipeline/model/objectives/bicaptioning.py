@@ -1,0 +1,56 @@
+"""Bicaptioning: predict each next token, reading the caption forwards and backwards."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.config import ModelConfig
+from pipeline.model.objectives.base import Example, Objective, Vocabulary
+from pipeline.model.packing import IGNORED, Layout, lay_out
+from pipeline.model.textual import TextualHead
+
+
+class Bicaptioning(Objective):
+    directions: tuple[str, ...] = ("forwards", "backwards")
+
+    def __init__(self, model: ModelConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(model, vocabulary)
+        self.head = TextualHead(
+            self.directions,
+            channels=self.backbone.channels,
+            vocab_size=vocabulary.size,
+            max_tokens=vocabulary.max_tokens,
+            width=model.width,
+            depth=model.depth,
+            dropout=model.dropout,
+        )
+
+    def targets(self, examples: Sequence[Example], *, bucketed: bool = False) -> dict[str, Tensor]:
+        # The last token predicts nothing, so it is no input.
+        lengths = [len(example.tokens) - 1 for example in examples]
+        layout = lay_out(lengths, self.vocabulary.max_tokens - 1 if bucketed else None)
+        batch = {"real": layout.real, "places": layout.places}
+        for direction in self.directions:
+            stride = 1 if direction == "forwards" else -1
+            captions = [example.tokens[::stride] for example in examples]
+            batch[f"{direction}_inputs"] = layout.rows_of([c[:-1] for c in captions], 0)
+            batch[f"{direction}_targets"] = layout.rows_of([c[1:] for c in captions], IGNORED)
+        return batch | {"count": torch.tensor(float(sum(lengths)))}
+
+    def losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: rows.sum() for name, rows in self.token_losses(features, targets).items()}
+
+    def token_losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The cross-entropy of each packed row, by direction."""
+        layout, grid = Layout(targets["real"], targets["places"]), self.head.project(features)
+        rows = [self.head.decode(d, targets[f"{d}_inputs"], layout, grid) for d in self.directions]
+        expected = torch.cat([targets[f"{d}_targets"] for d in self.directions])
+        losses = F.cross_entropy(
+            self.head.logits(torch.cat(rows)), expected, ignore_index=IGNORED, reduction="none"
+        )
+        return dict(zip(self.directions, losses.chunk(len(self.directions)), strict=True))
+
+    def undecayed(self) -> set[str]:
+        return {f"head.{name}" for name in self.head.undecayed()}

@@ -1,0 +1,122 @@
+"""The textual head: embedding, Transformer decoder and tied output layer, on packed tokens."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.model.packing import Layout
+
+HEAD_WIDTH = 64
+
+
+class Embedding(nn.Module):
+    def __init__(self, vocab_size: int, max_tokens: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocab_size, width)
+        self.positions = nn.Embedding(max_tokens, width)
+        self.norm = nn.LayerNorm(width, eps=1e-8)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.dropout(self.norm(self.words(tokens) + self.positions(positions)))
+
+
+class DecoderLayer(nn.Module):
+    """Post-norm: causal self-attention, attention over the grid, then a feed-forward."""
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.self_qkv = nn.Linear(width, 3 * width)
+        self.self_out = nn.Linear(width, width)
+        self.self_norm = nn.LayerNorm(width)
+        self.grid_query = nn.Linear(width, width)
+        self.grid_key_value = nn.Linear(width, 2 * width)
+        self.grid_out = nn.Linear(width, width)
+        self.grid_norm = nn.LayerNorm(width)
+        self.expand = nn.Linear(width, 4 * width)
+        self.contract = nn.Linear(4 * width, width)
+        self.feed_forward_norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, rows: Tensor, layout: Layout, grid: Tensor) -> Tensor:
+        """rows: (rows, width). grid: (captions, cells, width)."""
+        # Padding follows the real tokens, so the causal mask hides it as well.
+        query, key, value = layout.pad(self.self_qkv(rows)).chunk(3, dim=-1)
+        attended = layout.pack(self._attend(query, key, value, causal=True))
+        rows = self.self_norm(rows + self.dropout(self.self_out(attended)))
+
+        key, value = self.grid_key_value(grid).chunk(2, dim=-1)
+        query = layout.pad(self.grid_query(rows))
+        attended = layout.pack(self._attend(query, key, value, causal=False))
+        rows = self.grid_norm(rows + self.dropout(self.grid_out(attended)))
+
+        hidden = self.dropout(F.gelu(self.expand(rows)))
+        return self.feed_forward_norm(rows + self.dropout(self.contract(hidden)))
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, *, causal: bool) -> Tensor:
+        query, key, value = (
+            x.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for x in (query, key, value)
+        )
+        dropout = self.dropout.p if self.training else 0.0
+        heads = F.scaled_dot_product_attention(
+            query, key, value, dropout_p=dropout, is_causal=causal
+        )
+        return heads.transpose(1, 2).flatten(2)
+
+
+class Decoder(nn.Module):
+    def __init__(self, width: int, depth: int, dropout: float) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(DecoderLayer(width, dropout) for _ in range(depth))
+
+    def forward(self, rows: Tensor, layout: Layout, grid: Tensor) -> Tensor:
+        for layer in self.layers:
+            rows = layer(rows, layout, grid)
+        return rows
+
+
+class TextualHead(nn.Module):
+    """Decoders that share the visual projection, the embedding and the output layer."""
+
+    def __init__(
+        self,
+        decoders: tuple[str, ...],
+        *,
+        channels: int,
+        vocab_size: int,
+        max_tokens: int,
+        width: int,
+        depth: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.projection = nn.Linear(channels, width)
+        self.embedding = Embedding(vocab_size, max_tokens, width, dropout)
+        self.decoders = nn.ModuleDict({name: Decoder(width, depth, dropout) for name in decoders})
+        self.output_bias = nn.Parameter(torch.zeros(vocab_size))
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=0.02)
+            if isinstance(module, nn.Linear):
+                nn.init.zeros_(module.bias)
+        first, *others = self.decoders.values()
+        for decoder in others:
+            decoder.load_state_dict(first.state_dict())
+
+    def project(self, features: Tensor) -> Tensor:
+        """(batch, channels, height, width) -> (batch, cells, width)"""
+        return self.projection(features.flatten(2).transpose(1, 2))
+
+    def decode(self, decoder: str, tokens: Tensor, layout: Layout, grid: Tensor) -> Tensor:
+        return self.decoders[decoder](self.embedding(tokens, layout.positions), layout, grid)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return F.linear(rows, self.embedding.words.weight, self.output_bias)
+
+    def undecayed(self) -> set[str]:
+        """The norms and biases of the embedding and the decoder layers."""
+        return {
+            name
+            for name, weight in self.named_parameters()
+            if weight.ndim == 1 and name.startswith(("embedding.", "decoders."))
+        }

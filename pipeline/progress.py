@@ -1,0 +1,35 @@
+"""Progress on standard error: a bar on a terminal, whole lines in a job's log."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 5.0
+
+
+@contextmanager
+def progress_bar(label: str, total: int, unit: str = "image") -> Iterator[Callable[[int], object]]:
+    """Yields a function to call with the number of items just finished."""
+    if sys.stderr.isatty():
+        with tqdm(desc=label, total=total, unit=unit) as bar:
+            yield bar.update
+        return
+
+    done, started = 0, time.monotonic()
+    last_line = started
+
+    def advance(count: int) -> None:
+        nonlocal done, last_line
+        done += count
+        now = time.monotonic()
+        if done == total or now - last_line >= SECONDS_BETWEEN_LINES:
+            last_line = now
+            log.info(tqdm.format_meter(done, total, now - started, 100, label, True, unit))
+
+    yield advance

@@ -1,0 +1,91 @@
+"""Reading a recipe: a built-in name, or a YAML file and the chain of recipes that it extends."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline.errors import UsageError, did_you_mean
+from pipeline.recipes.keys import Settings, flatten
+from pipeline.storage import Location, explained_access
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
+@dataclass(frozen=True)
+class Layer:
+    origin: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    built_in: str
+    """The nearest built-in recipe in the chain."""
+    layers: tuple[Layer, ...]
+    """A later layer overrides an earlier one."""
+
+
+def read_recipe(name: str, beside: Location | None = None, chain: tuple[str, ...] = ()) -> Recipe:
+    file = _find(name, beside)
+    if str(file) in chain:
+        raise UsageError(f'Recipe {file} extends itself. Point its "extends" at a built-in recipe.')
+    content = _parse(file)
+    version, parent = content.pop("format_version", FORMAT_VERSION), content.pop("extends", None)
+    if version != FORMAT_VERSION:
+        raise UsageError(f"{file} has format_version {version}. Upgrade virtex-pipeline.")
+    layer = Layer(str(file), flatten(content))
+    if name == "paper":
+        return Recipe(name, (layer,))
+    if parent is None:
+        log.warning('%s has no "extends", so it extends paper.', file)
+    base = read_recipe(str(parent or "paper"), file.parent, (*chain, str(file)))
+    return Recipe(name if name in BUILT_IN else base.built_in, (*base.layers, layer))
+
+
+def _find(name: str, beside: Location | None) -> Location:
+    if name in BUILT_IN:
+        return Location.parse(BUILT_IN[name])
+    absolute = "://" in name or name.startswith(("/", "~"))
+    file = Location.parse(name) if absolute or beside is None else beside / name
+    if file.is_local:
+        file = Location.parse(file.path)
+    with explained_access(file, "read the recipe"):
+        if file.is_file():
+            return file
+    raise UsageError(
+        f'Unknown recipe "{name}": it is not built in ({", ".join(BUILT_IN)}), and there is no '
+        f"file {file}.{did_you_mean(name, BUILT_IN)}"
+    )
+
+
+class _NoRepeatsLoader(yaml.SafeLoader):
+    """YAML would silently drop the first of two `train:` blocks."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f'"{key.value}" is given twice'
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def _parse(file: Location) -> dict[str, Any]:
+    try:
+        content = yaml.load(file.read_bytes(), _NoRepeatsLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{file}{line}: {error.problem}. Mend the YAML there.") from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{file} is not UTF-8 text. Save the recipe as UTF-8 YAML.") from error
+    if not isinstance(content, dict):
+        raise UsageError(f'{file} is not a recipe. Write YAML keys, starting with "extends: demo".')
+    return content

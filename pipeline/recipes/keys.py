@@ -1,0 +1,113 @@
+"""Dotted config keys: which exist, which each task reads, and which make up a run's identity."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from pipeline.config import Config
+
+Settings = dict[str, Any]
+
+PRETRAIN = "pretrain"
+CLASSIFICATION_TASKS = ("imagenet", "inaturalist")
+DETECTION_TASKS = ("coco", "lvis", "voc-det")
+TRANSFER_TASKS = ("voc07", *CLASSIFICATION_TASKS, *DETECTION_TASKS)
+
+# Each entry below is a key, or a section with its dot.
+LENGTHS = ("train.steps", "train.epochs", "train.total_images")
+
+OPERATIONAL = (
+    "cluster.",
+    "tracking.",
+    "data.cache_dir",
+    "data.cache_gb",
+    "data.loader_workers",
+    "train.compile",
+    "train.log_every",
+    "train.eval_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "detection.pictures",
+)
+
+# These only say where an input is. What it holds is part of the identity instead.
+POINTERS = ("data.val_split", "probe.data")
+
+# What a transfer task takes from the top of a recipe. The rest there describes pretraining.
+INHERITED = (
+    *OPERATIONAL,
+    "model.backbone",
+    "model.imagenet_weights",
+    "data.image_size",
+    "train.seed",
+    "train.precision",
+    "svm.",
+    "detection.",
+)
+
+_EVERY_TRANSFER = (
+    "cluster.",
+    "tracking.",
+    "model.backbone",
+    "model.imagenet_weights",
+    "data.loader_workers",
+    "train.seed",
+    "train.precision",
+    "train.batch_size",
+    "train.device_batch_size",
+)
+_FROM_SHARDS = ("data.min_crop_area", "data.jitter", "data.shuffle_window", "data.cache_")
+_CROPS = ("data.image_size", "data.eval_crop")
+_TRAINED = (*_EVERY_TRANSFER, "train.", "optim.", "data.flip")
+_HEAD = ("model.objective", "model.width", "model.depth", "model.dropout")
+
+READ_BY: dict[str, tuple[str, ...]] = {
+    PRETRAIN: (
+        *("model.backbone", *_HEAD),
+        *("data.", "train.", "optim.", "probe.", "svm.", "cluster.", "tracking."),
+    ),
+    "voc07": (*_EVERY_TRANSFER, *_CROPS, "svm."),
+    **dict.fromkeys(CLASSIFICATION_TASKS, (*_TRAINED, *_CROPS, *_FROM_SHARDS, "data.fraction")),
+    **dict.fromkeys(DETECTION_TASKS, (*_TRAINED, "detection.")),
+}
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def nest(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, leaf = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[leaf] = value
+    return tree
+
+
+DEFAULTS = flatten(asdict(Config()))
+
+
+def settings_of(config: Config, task: str) -> Settings:
+    """The keys that the task reads, with their values."""
+    return {k: v for k, v in flatten(asdict(config)).items() if k.startswith(READ_BY[task])}
+
+
+def defining(settings: Settings) -> Settings:
+    """The settings that tell one experiment from another.
+
+    Defaults are left out, so a key that a later release adds changes no run's identity.
+    """
+    return {
+        key: value
+        for key, value in settings.items()
+        if not key.startswith(OPERATIONAL + POINTERS) and value != DEFAULTS.get(key)
+    }

@@ -1,0 +1,19 @@
+# Shows in seconds that data, storage and cluster work. It learns nothing of use.
+#
+#   virtex pretrain --recipe smoke --data DATASET
+extends: paper
+
+model: {backbone: resnet18, width: 64}
+data: {image_size: 64, generated_scenes: 64}
+train: {steps: 10, batch_size: 8, log_every: 1, checkpoint_every: 100, eval_every: 100}
+optim: {name: adamw, lr: 0.002, backbone_lr: 0.001, weight_decay: 0.01, lookahead_steps: 0, warmup: 0.1}
+probe: {every: 5}
+
+transfer:
+  imagenet: &classification
+    train: {steps: 10, batch_size: 8}
+  inaturalist: *classification
+  coco: &detection
+    train: {steps: 2, batch_size: 2}
+  lvis: *detection
+  voc-det: *detection

@@ -1,0 +1,1 @@
+"""A run as storage holds it: its folder, its metrics, and the lease on its name."""

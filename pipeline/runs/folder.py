@@ -1,0 +1,109 @@
+"""The files under `runs/NAME/`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from pipeline.storage import Location, require_plain_name, to_json
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What a run is. Written before its first step."""
+
+    uid: str
+    """Tells this run from any other that has had its name."""
+    task: str
+    recipe: str
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    """A fingerprint of each input: with the defining settings, the run's identity."""
+    about: dict[str, Any]
+    """Facts for people that are no part of the identity: where the inputs were, the workers."""
+    steps: int
+    code_version: str
+    started: float
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    storage: Location
+    name: str
+
+    def __post_init__(self) -> None:
+        require_plain_name(self.name, "a run's name")
+
+    @property
+    def location(self) -> Location:
+        return self.storage / "runs" / self.name
+
+    @property
+    def config(self) -> Location:
+        return self.location / "config.yaml"
+
+    @property
+    def tokenizer(self) -> Location:
+        return self.location / "tokenizer.model"
+
+    @property
+    def backbone(self) -> Location:
+        return self.location / "backbone.safetensors"
+
+    @property
+    def checkpoints(self) -> Location:
+        return self.location / "checkpoints"
+
+    @property
+    def pictures(self) -> Location:
+        return self.location / "pictures"
+
+    @property
+    def metrics(self) -> Location:
+        return self.location / "metrics.jsonl"
+
+    def record(self) -> RunRecord | None:
+        stored = self._read("run.json")
+        if stored is None:
+            return None
+        return RunRecord(**{field.name: stored[field.name] for field in fields(RunRecord)})
+
+    def write_record(self, record: RunRecord) -> None:
+        (self.location / "run.json").write_json({"format_version": FORMAT_VERSION} | asdict(record))
+
+    def result(self) -> Result | None:
+        """None until the run has finished."""
+        return self._read("result.json")
+
+    def write_result(self, result: Result) -> Result:
+        stored: Result = json.loads(to_json({"format_version": FORMAT_VERSION} | result))
+        (self.location / "result.json").write_json(stored)
+        return stored
+
+    def rows(self) -> list[Row]:
+        try:
+            return [json.loads(line) for line in self.metrics.read_bytes().splitlines()]
+        except FileNotFoundError:
+            return []
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        try:
+            return (self.location / name).read_versioned(FORMAT_VERSION)
+        except FileNotFoundError:
+            return None
+
+
+def all_runs(storage: Location) -> list[RunFolder]:
+    runs = storage / "runs"
+    return [RunFolder(storage, name) for name in runs.names() if (runs / name / "run.json").is_file()]
+
+
+def seconds_between_visits(rows: int) -> float:
+    """Object storage cannot append, so a longer metrics file is written and read less often."""
+    return 1 + rows / 500

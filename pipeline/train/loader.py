@@ -1,0 +1,60 @@
+"""Builds batches ahead of their use, in loader processes, and moves them to the device."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from pipeline.errors import PipelineError
+from pipeline.train.world import World
+
+Batch = dict[str, Any]
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+
+
+def load_ahead(
+    build: Callable[[Key], Item], keys: Sequence[Key], world: World, workers: int | None
+) -> Iterator[Item]:
+    """`build(key)` for each key, in order. `workers` is `data.loader_workers`."""
+    processes = min(world.loader_workers(workers), len(keys))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        items = iter(
+            DataLoader(
+                _Built(build, keys),
+                batch_size=None,
+                collate_fn=lambda item: item,
+                num_workers=processes,
+                multiprocessing_context="fork" if processes else None,
+                pin_memory=world.device.type == "cuda",
+                generator=torch.Generator(),  # or it would draw from the model's
+            )
+        )
+    for item in items:
+        if isinstance(item, PipelineError):
+            raise item
+        yield item
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return {
+        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+        for name, value in batch.items()
+    }
+
+
+class _Built(Dataset[Any], Generic[Key, Item]):
+    def __init__(self, build: Callable[[Key], Item], keys: Sequence[Key]) -> None:
+        self.build, self.keys = build, keys
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: int) -> Item | PipelineError:
+        try:
+            return self.build(self.keys[index])
+        except PipelineError as error:  # raised, it would reach the user wrapped in a traceback
+            return error

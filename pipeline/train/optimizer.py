@@ -1,0 +1,106 @@
+"""SGD or AdamW inside Lookahead, with the schedule, clipping and loss scaling."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.config import OptimConfig
+
+
+def lr_multiplier(step: int, steps: int, optim: OptimConfig) -> float:
+    """Steps count from 0."""
+    warmup = round(optim.warmup * steps)
+    if step < warmup:
+        return optim.warmup_from + (1 - optim.warmup_from) * step / warmup
+    if optim.decay == "milestones":
+        return 0.1 ** sum(step >= round(milestone * steps) for milestone in optim.milestones)
+    return math.cos((step - warmup) / (steps - warmup) * math.pi / 2) ** 2
+
+
+class Optimizer:
+    """All its state exists from the start, in `tensors`, so a resume only copies into it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        undecayed: Collection[str],
+        optim: OptimConfig,
+        *,
+        steps: int,
+        batch_size: int,
+        scale_loss: bool,
+    ) -> None:
+        self.optim, self.steps = optim, steps
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.weights: list[Tensor] = list(trained.values())
+        device = self.weights[0].device
+
+        linear_rule = batch_size / (optim.reference_batch or batch_size)
+        backbone_lr = optim.lr if optim.backbone_lr is None else optim.backbone_lr
+        self.peak_rates = {"lr": optim.lr * linear_rule, "backbone_lr": backbone_lr * linear_rule}
+        self.inner = _fused_optimizer(_groups(trained, undecayed, optim.weight_decay), optim)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=scale_loss)
+
+        self.tensors: dict[str, Tensor] = {}
+        for name, weight in trained.items():
+            self.inner.state[weight] = _zero_state(weight, optim)
+            self.tensors |= {f"{kind}/{name}": t for kind, t in self.inner.state[weight].items()}
+            if optim.lookahead_steps:
+                self.tensors[f"slow/{name}"] = weight.detach().clone()
+        self.slow = [tensor for name, tensor in self.tensors.items() if name.startswith("slow/")]
+
+    def rates(self, step: int) -> dict[str, float]:
+        multiplier = lr_multiplier(step, self.steps, self.optim)
+        return {name: peak * multiplier for name, peak in self.peak_rates.items()}
+
+    @torch.no_grad()
+    def step(self, step: int) -> Tensor:
+        """Returns the gradient's norm before clipping. If that is not finite, no update is made."""
+        rates = self.rates(step)
+        for group in self.inner.param_groups:
+            group["lr"] = rates[group["rate"]]
+        self.scaler.unscale_(self.inner)
+        norm = nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
+
+        # The fused kernels skip on `found_inf` and divide by `grad_scale`, all on the device.
+        fused: Any = self.inner
+        fused.found_inf = (~norm.isfinite()).float()
+        if self.optim.clip_norm is not None:
+            fused.grad_scale = ((norm + 1e-6) / self.optim.clip_norm).clamp_min(1)
+        self.inner.step()
+        self.inner.zero_grad()
+        self.scaler.update()
+
+        if self.slow and (step + 1) % self.optim.lookahead_steps == 0:
+            torch._foreach_lerp_(self.slow, self.weights, self.optim.lookahead_alpha)
+            torch._foreach_copy_(self.weights, self.slow)
+        return norm
+
+
+def _groups(
+    trained: dict[str, nn.Parameter], undecayed: Collection[str], decay: float
+) -> list[dict[str, Any]]:
+    members: dict[tuple[str, float], list[nn.Parameter]] = {}
+    for name, weight in trained.items():
+        rate = "backbone_lr" if name.startswith("backbone.") else "lr"
+        members.setdefault((rate, 0.0 if name in undecayed else decay), []).append(weight)
+    return [
+        {"params": weights, "rate": rate, "weight_decay": group_decay}
+        for (rate, group_decay), weights in members.items()
+    ]
+
+
+def _fused_optimizer(groups: list[dict[str, Any]], optim: OptimConfig) -> torch.optim.Optimizer:
+    if optim.name == "sgd":
+        return torch.optim.SGD(groups, momentum=optim.momentum, fused=True)
+    return torch.optim.AdamW(groups, betas=(optim.momentum, 0.98), fused=True)
+
+
+def _zero_state(weight: Tensor, optim: OptimConfig) -> dict[str, Tensor]:
+    if optim.name == "sgd":
+        return {"momentum_buffer": torch.zeros_like(weight)} if optim.momentum else {}
+    moments = {kind: torch.zeros_like(weight) for kind in ("exp_avg", "exp_avg_sq")}
+    return moments | {"step": torch.zeros((), device=weight.device)}

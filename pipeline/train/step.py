@@ -1,0 +1,85 @@
+"""One training step: accumulate gradients over micro-batches and ranks, then update."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from pipeline.config import OptimConfig, TrainConfig
+from pipeline.data.seeds import seed_for
+from pipeline.train.loader import Batch, to_device
+from pipeline.train.optimizer import Optimizer
+from pipeline.train.precision import choose_precision
+from pipeline.train.task import Task
+from pipeline.train.world import World
+
+
+class Stepper:
+    """Nothing here waits for the device: what a step returns is read only when it is logged."""
+
+    def __init__(self, task: Task, train: TrainConfig, optim: OptimConfig, world: World) -> None:
+        self.model, self.seed, self.world = task.model, train.seed, world
+        self.precision = choose_precision(train.precision, world.device)
+        self.precision.place(self.model)
+        self.parallel = None
+        if world.size > 1:
+            self.parallel = DistributedDataParallel(
+                self.model, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        forward = self.model if self.parallel is None else self.parallel
+        self.forward: Callable[[Batch], dict[str, Tensor]] = (
+            torch.compile(forward) if train.compile else forward
+        )
+        self.optimizer = Optimizer(
+            self.model,
+            task.undecayed,
+            optim,
+            steps=task.steps,
+            batch_size=train.batch_size,
+            scale_loss=self.precision.name == "fp16",
+        )
+        self.skipped_in_a_row = torch.zeros((), device=world.device)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything that a checkpoint must hold, as the live tensors."""
+        return (
+            {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
+            | {f"optimizer/{name}": tensor for name, tensor in self.optimizer.tensors.items()}
+            | {"skipped_in_a_row": self.skipped_in_a_row}
+        )
+
+    def step(self, step: int, micro_batches: Sequence[Batch]) -> tuple[dict[str, Tensor], Tensor]:
+        """Returns this rank's part of each loss, and the gradient's norm."""
+        statistics = [b for name, b in self.model.named_buffers() if ".running_" in name]
+        before = torch.cat(statistics) if statistics else None
+        losses = self.accumulate(step, micro_batches)
+        norm = self.optimizer.step(step)
+
+        # A step without an update must leave no trace in BatchNorm either.
+        skipped = ~norm.isfinite()
+        self.skipped_in_a_row.add_(1).mul_(skipped)
+        if before is not None:
+            kept = torch.where(skipped, before, torch.cat(statistics))
+            torch._foreach_copy_(statistics, kept.split([len(b) for b in statistics]))
+        return losses, norm
+
+    def accumulate(self, step: int, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
+        """Leaves the gradient of the whole global batch on the weights of every rank."""
+        batches = [to_device(batch, self.world.device) for batch in micro_batches]
+        count = self.world.sum(torch.stack([batch["count"] for batch in batches]).sum())
+        count = count.clamp_min(1)
+        totals: dict[str, Tensor] = {}
+        for turn, batch in enumerate(batches):
+            torch.manual_seed(seed_for("dropout", self.seed, step, self.world.rank, turn))
+            more_to_come = turn + 1 < len(batches)
+            with self.parallel.no_sync() if self.parallel and more_to_come else nullcontext():
+                with self.precision.autocast():
+                    losses = {name: loss / count for name, loss in self.forward(batch).items()}
+                # DDP averages over ranks, and each rank holds a part of a sum.
+                loss = torch.stack(list(losses.values())).sum() * self.world.size
+                self.optimizer.scaler.scale(loss).backward()
+            for name, part in losses.items():
+                totals[name] = totals.get(name, 0) + part.detach()
+        return totals
