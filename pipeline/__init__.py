@@ -1,3 +1,27 @@
 """Turns captioned images into a visual backbone, and measures what that backbone is worth."""
 
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
+
 __version__ = "0.1.0"
+
+
+def load_backbone(
+    name_or_path: str | os.PathLike[str], storage: str | os.PathLike[str] | None = None
+) -> nn.Module:
+    """A run's or a file's ResNet without its classifier, on the CPU and in eval mode.
+
+    It maps RGB images, normalised with ImageNet's mean and deviation, to a feature grid; its
+    `pooled` method averages that grid. `random` and `imagenet` give a ResNet-50.
+    """
+    from pipeline.config import Config
+    from pipeline.model.backbone_sources import find_backbone
+    from pipeline.storage import storage_root
+
+    source = find_backbone(os.fspath(name_or_path), storage_root(storage), Config())
+    return source.load().module().eval()

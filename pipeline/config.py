@@ -38,7 +38,8 @@ class ModelConfig:
     """A torchvision ResNet. In a transfer task it is the architecture of `random` and `imagenet`;
     other backbones bring their own."""
     objective: str = "bicaptioning"
-    """What is predicted from the image."""
+    """What is predicted from the image: `bicaptioning`, `forward`, `masked_lm`,
+    `token_classification` or `multilabel`."""
     width: Annotated[int, Field(ge=64, le=16384, multiple_of=64)] = 1024
     """The decoder's width H. It has H/64 heads and a feed-forward of 4H."""
     depth: Annotated[int, Field(ge=1, le=128)] = 1
@@ -48,6 +49,15 @@ class ModelConfig:
     imagenet_weights: str | None = None
     """The huggingface.co repository behind `--backbone imagenet`.
     Unset: `timm/BACKBONE.a1_in1k`, or `timm/BACKBONE.tv_in1k` for wide and ResNeXt ones."""
+
+
+@dataclass(frozen=True)
+class InitConfig:
+    run: str | None = None
+    """Start pretraining from this run's whole model and tokenizer. Its objective and architecture
+    replace the recipe's."""
+    backbone: str | None = None
+    """Start pretraining from this backbone (a run, a file or `imagenet`), with a new head."""
 
 
 @dataclass(frozen=True)
@@ -217,6 +227,7 @@ class TrackingConfig:
 @dataclass(frozen=True)
 class Config:
     model: ModelConfig = ModelConfig()
+    init: InitConfig = InitConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()

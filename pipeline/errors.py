@@ -1,8 +1,10 @@
 """Failures that are explained to the user in a sentence, without a traceback."""
 
 import difflib
+import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class PipelineError(Exception):
@@ -11,6 +13,20 @@ class PipelineError(Exception):
 
 class UsageError(PipelineError):
     """The user's mistake. Exit status 2."""
+
+
+@contextmanager
+def explained_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        where = f" while writing {error.filename}" if error.filename else ""
+        raise PipelineError(
+            f"The disk is full{where}. What was stored is whole: free some space in the storage, "
+            "the cache or the temporary folder, and repeat the command."
+        ) from error
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

@@ -8,9 +8,26 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from pipeline.errors import without_secrets
+
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 5.0
+
+
+def log_to_stderr() -> None:
+    """Plain lines, for the command and for each process that works for it."""
+    logger = logging.getLogger("pipeline")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.handlers[0].setFormatter(_WithoutSecrets())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+class _WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        return prefix + without_secrets(super().format(record))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -228,9 +228,13 @@ def explained_access(location: Location, action: str) -> Iterator[None]:
         raise UsageError(f"Cannot {action} {location}: {reason}. {remedy}") from error
 
 
-def require_plain_name(name: str, what: str) -> str:
+def is_plain_name(name: str) -> bool:
     """A name becomes a folder in storage, so it must not be a path or a pattern."""
-    if not re.fullmatch(r"\w[\w.+=,-]*", name) or len(name.encode()) > 128:
+    return bool(re.fullmatch(r"\w[\w.+=,-]*", name)) and len(name.encode()) <= 128
+
+
+def require_plain_name(name: str, what: str) -> str:
+    if not is_plain_name(name):
         raise UsageError(
             f'"{name}" cannot be {what}. Use up to 128 letters, digits and . _ - + = , '
             "starting with a letter or digit."
@@ -249,6 +253,10 @@ def to_json(value: Any, indent: int | None = None) -> str:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(finite(value), indent=indent)
+
+
+def json_lines(rows: Iterable[Any]) -> bytes:
+    return "".join(f"{to_json(row)}\n" for row in rows).encode()
 
 
 def checksum(content: bytes) -> str:

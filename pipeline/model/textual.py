@@ -22,10 +22,11 @@ class Embedding(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    """Post-norm: causal self-attention, attention over the grid, then a feed-forward."""
+    """Post-norm: self-attention, attention over the grid, then a feed-forward."""
 
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int, dropout: float, causal: bool) -> None:
         super().__init__()
+        self.causal = causal
         self.self_qkv = nn.Linear(width, 3 * width)
         self.self_out = nn.Linear(width, width)
         self.self_norm = nn.LayerNorm(width)
@@ -41,33 +42,42 @@ class DecoderLayer(nn.Module):
     def forward(self, rows: Tensor, layout: Layout, grid: Tensor) -> Tensor:
         """rows: (rows, width). grid: (captions, cells, width)."""
         # Padding follows the real tokens, so the causal mask hides it as well.
+        visible = None if self.causal else layout.real[:, None, None]
         query, key, value = layout.pad(self.self_qkv(rows)).chunk(3, dim=-1)
-        attended = layout.pack(self._attend(query, key, value, causal=True))
+        attended = layout.pack(self._attend(query, key, value, visible, causal=self.causal))
         rows = self.self_norm(rows + self.dropout(self.self_out(attended)))
 
         key, value = self.grid_key_value(grid).chunk(2, dim=-1)
         query = layout.pad(self.grid_query(rows))
-        attended = layout.pack(self._attend(query, key, value, causal=False))
+        attended = layout.pack(self._attend(query, key, value))
         rows = self.grid_norm(rows + self.dropout(self.grid_out(attended)))
 
         hidden = self.dropout(F.gelu(self.expand(rows)))
         return self.feed_forward_norm(rows + self.dropout(self.contract(hidden)))
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, *, causal: bool) -> Tensor:
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visible: Tensor | None = None,
+        *,
+        causal: bool = False,
+    ) -> Tensor:
         query, key, value = (
             x.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for x in (query, key, value)
         )
         dropout = self.dropout.p if self.training else 0.0
         heads = F.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=causal
+            query, key, value, visible, dropout_p=dropout, is_causal=causal
         )
         return heads.transpose(1, 2).flatten(2)
 
 
 class Decoder(nn.Module):
-    def __init__(self, width: int, depth: int, dropout: float) -> None:
+    def __init__(self, width: int, depth: int, dropout: float, causal: bool) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(DecoderLayer(width, dropout) for _ in range(depth))
+        self.layers = nn.ModuleList(DecoderLayer(width, dropout, causal) for _ in range(depth))
 
     def forward(self, rows: Tensor, layout: Layout, grid: Tensor) -> Tensor:
         for layer in self.layers:
@@ -82,6 +92,7 @@ class TextualHead(nn.Module):
         self,
         decoders: tuple[str, ...],
         *,
+        causal: bool,
         channels: int,
         vocab_size: int,
         max_tokens: int,
@@ -92,7 +103,9 @@ class TextualHead(nn.Module):
         super().__init__()
         self.projection = nn.Linear(channels, width)
         self.embedding = Embedding(vocab_size, max_tokens, width, dropout)
-        self.decoders = nn.ModuleDict({name: Decoder(width, depth, dropout) for name in decoders})
+        self.decoders = nn.ModuleDict(
+            {name: Decoder(width, depth, dropout, causal) for name in decoders}
+        )
         self.output_bias = nn.Parameter(torch.zeros(vocab_size))
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):

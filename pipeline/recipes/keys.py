@@ -31,7 +31,7 @@ OPERATIONAL = (
 )
 
 # These only say where an input is. What it holds is part of the identity instead.
-POINTERS = ("data.val_split", "probe.data")
+POINTERS = ("data.dataset", "data.val_split", "probe.data", "init.")
 
 # What a transfer task takes from the top of a recipe. The rest there describes pretraining.
 INHERITED = (
@@ -63,7 +63,7 @@ _HEAD = ("model.objective", "model.width", "model.depth", "model.dropout")
 
 READ_BY: dict[str, tuple[str, ...]] = {
     PRETRAIN: (
-        *("model.backbone", *_HEAD),
+        *("model.backbone", "model.imagenet_weights", *_HEAD, "init."),
         *("data.", "train.", "optim.", "probe.", "svm.", "cluster.", "tracking."),
     ),
     "voc07": (*_EVERY_TRANSFER, *_CROPS, "svm."),

@@ -105,7 +105,9 @@ def _validate(layers: Sequence[Layer]) -> Config:
         written_as |= {_within_task(key): f"{key} in {layer.origin}" for key in layer.settings}
     for key, value in merged.items():
         if isinstance(value, bool) and key not in ("train.compile", "cluster.autoscaling"):
-            raise UsageError(f"{written_as[key]} cannot be {str(value).lower()}. See docs/config.md.")
+            raise UsageError(
+                f"{written_as[key]} cannot be {str(value).lower()}. See docs/config.md."
+            )
     try:
         (config,) = _VALIDATOR.validate_python((keys.nest(merged),))
     except ValidationError as error:

@@ -6,9 +6,12 @@ import json
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from pipeline.storage import Location, require_plain_name, to_json
+from pipeline.errors import UsageError
+from pipeline.recipes.keys import defining
+from pipeline.storage import Location, fingerprint, is_plain_name, require_plain_name, to_json
 
 FORMAT_VERSION = 1
+RESERVED_NAMES = ("random", "imagenet")
 
 Row = dict[str, Any]
 Result = dict[str, Any]
@@ -30,6 +33,15 @@ class RunRecord:
     steps: int
     code_version: str
     started: float
+
+    @property
+    def identity(self) -> str:
+        return run_identity(self.task, self.settings, self.inputs)
+
+
+def run_identity(task: str, settings: dict[str, Any], inputs: dict[str, str]) -> str:
+    """Known before the run starts, so stages that depend on it can be named too."""
+    return fingerprint([task, defining(settings), inputs])
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,11 @@ class RunFolder:
         return self.location / "backbone.safetensors"
 
     @property
+    def model(self) -> Location:
+        """The whole chosen model of a pretraining run, head included."""
+        return self.location / "model.safetensors"
+
+    @property
     def checkpoints(self) -> Location:
         return self.location / "checkpoints"
 
@@ -67,6 +84,11 @@ class RunFolder:
     @property
     def metrics(self) -> Location:
         return self.location / "metrics.jsonl"
+
+    @property
+    def stop_request(self) -> Location:
+        """Once this exists, a run with a probe ends at the next one, as if out of patience."""
+        return self.location / "stop"
 
     def record(self) -> RunRecord | None:
         stored = self._read("run.json")
@@ -99,9 +121,20 @@ class RunFolder:
             return None
 
 
+def named_run(storage: Location, name: str) -> RunFolder:
+    """For a name that the user chose."""
+    if name in RESERVED_NAMES:
+        raise UsageError(f'"{name}" stands for a baseline backbone. Use another --name.')
+    return RunFolder(storage, name)
+
+
 def all_runs(storage: Location) -> list[RunFolder]:
     runs = storage / "runs"
-    return [RunFolder(storage, name) for name in runs.names() if (runs / name / "run.json").is_file()]
+    return [
+        RunFolder(storage, name)
+        for name in runs.names()
+        if is_plain_name(name) and (runs / name / "run.json").is_file()
+    ]
 
 
 def seconds_between_visits(rows: int) -> float:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import PipelineError, UsageError
 from pipeline.storage import Location
@@ -26,8 +27,9 @@ STALE_SECONDS = 25.0
 
 
 @contextmanager
-def lease(folder: Location, what: str) -> Iterator[None]:
-    number = _acquire(folder, what)
+def lease(folder: Location, what: str, *, wait: bool = False) -> Iterator[None]:
+    """Refuses while a living process holds it or, with `wait`, lets that process finish."""
+    number = _acquire(folder, what, wait)
     released, lost = threading.Event(), threading.Event()
 
     def keep_beating() -> None:
@@ -56,26 +58,36 @@ def lease(folder: Location, what: str) -> Iterator[None]:
                     _file(folder, held).delete()
 
 
-def _acquire(folder: Location, what: str) -> int:
+def looks_held(folder: Location) -> bool:
+    """An answer without waiting, for display. Unlike `lease`, it trusts the clocks."""
+    for number in _numbers(folder)[-1:]:
+        with suppress(FileNotFoundError):
+            holder = json.loads(_file(folder, number).read_bytes() or "{}")
+            return time.time() - holder.get("time", 0) < STALE_SECONDS and not _has_died(holder)
+    return False
+
+
+def _acquire(folder: Location, what: str, wait: bool) -> int:
     while True:
         latest = max(_numbers(folder), default=0)
         with suppress(FileExistsError, FileNotFoundError):  # it changed hands: look again
             if latest:
-                _wait_until_stale(_file(folder, latest), what)
+                _wait_until_stale(_file(folder, latest), what, wait)
             _file(folder, latest + 1).create(_beat())
             return latest + 1
 
 
-def _wait_until_stale(file: Location, what: str) -> None:
+def _wait_until_stale(file: Location, what: str, wait: bool) -> None:
     first = file.read_bytes()
-    holder = json.loads(first or "{}")
-    if holder.get("pid_space") == _pid_space() and not _is_alive(holder["pid"]):
+    if _has_died(json.loads(first or "{}")):
         return
-    log.info("Waiting up to %d s to see whether %s is still in use.", STALE_SECONDS, what)
+    log.info("Another process has started %s. Waiting to see whether it is still at work.", what)
     deadline = time.monotonic() + STALE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 4)
-        if (latest := file.read_bytes()) != first:
+        if (latest := file.read_bytes()) != first and wait:
+            first, deadline = latest, time.monotonic() + STALE_SECONDS
+        elif latest != first:
             holder = json.loads(latest)
             raise UsageError(
                 f"Process {holder['pid']} on {holder['host']} is already running {what}. "
@@ -85,7 +97,7 @@ def _wait_until_stale(file: Location, what: str) -> None:
 
 def _numbers(folder: Location) -> list[int]:
     matches = (re.fullmatch(r"lease-(\d+)\.json", name) for name in folder.names())
-    return [int(match[1]) for match in matches if match]
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def _file(folder: Location, number: int) -> Location:
@@ -106,9 +118,11 @@ def _pid_space() -> str:
         return socket.gethostname()
 
 
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
+def _has_died(holder: dict[str, Any]) -> bool:
+    """Known only for a process on this machine."""
+    if holder.get("pid_space") == _pid_space():
+        try:
+            os.kill(holder["pid"], 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False

@@ -72,7 +72,7 @@ def train(task: Task, config: Config, run: RunFolder, world: World) -> Progress:
             if last or due or step % settings.log_every == 0:
                 _require_finite(stepper, step)
                 row = meter.row(step, losses, norm) | stepper.optimizer.rates(index)
-                scores = _evaluate(task, due, progress, world)
+                scores = _evaluate(task, due, progress, run, world)
                 progress.metrics |= {"loss": row["loss"], **scores}
                 if journal:
                     journal.add_row({"step": step, **row, **scores, "time": time.time()})
@@ -93,7 +93,9 @@ def train(task: Task, config: Config, run: RunFolder, world: World) -> Progress:
     return progress
 
 
-def _evaluate(task: Task, due: list[Evaluation], progress: Progress, world: World) -> Metrics:
+def _evaluate(
+    task: Task, due: list[Evaluation], progress: Progress, run: RunFolder, world: World
+) -> Metrics:
     """A run that ends early is given every evaluation, as at a last step."""
     if not due:
         return {}
@@ -107,6 +109,8 @@ def _evaluate(task: Task, due: list[Evaluation], progress: Progress, world: Worl
                 if evaluation.selects_by:
                     score = scores[evaluation.selects_by]
                     progress.selection.observe(progress.step, score, evaluation.patience)
+                    asked = world.from_leader(world.leads and run.stop_request.is_file())
+                    progress.selection.exhausted |= asked
     task.model.train()
     return scores
 

@@ -1,13 +1,25 @@
 """What pretraining, classification and detection each give the loop."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from pipeline.train.loader import Batch
 
 Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the workers of a finished run hand back."""
+
+    step: int
+    metrics: Mapping[str, float | None]
+    """None: the data cannot give this score."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Further fields of `result.json`."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +35,7 @@ class Evaluation:
 @dataclass(frozen=True)
 class Task:
     model: nn.Module
-    """Maps a batch to its named losses, each a sum. Weights under `backbone.` have their own rate."""
+    """Maps a batch to named losses, each a sum. Weights under `backbone.` have their own rate."""
     batch: Callable[[int, range], Batch]
     """The samples at these slots of a step's global batch. Runs in a loader process.
 

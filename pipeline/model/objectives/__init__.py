@@ -3,9 +3,17 @@
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.model.objectives.base import Objective
 from pipeline.model.objectives.bicaptioning import Bicaptioning
+from pipeline.model.objectives.forward import ForwardCaptioning
+from pipeline.model.objectives.masked_lm import MaskedLanguageModelling
+from pipeline.model.objectives.multilabel import MultiLabelClassification
+from pipeline.model.objectives.token_classification import TokenClassification
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "bicaptioning": Bicaptioning,
+    "forward": ForwardCaptioning,
+    "masked_lm": MaskedLanguageModelling,
+    "token_classification": TokenClassification,
+    "multilabel": MultiLabelClassification,
 }
 
 

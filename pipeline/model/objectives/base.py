@@ -20,15 +20,20 @@ class Example:
     """One caption, with its boundary tokens."""
     random: np.random.Generator
     """Seeded by the sample and the epoch."""
+    categories: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     size: int
     max_tokens: int
+    categories: int = 0
 
 
 class Objective(nn.Module, ABC):
+    needs_categories = False
+    """If so, images without any are left out."""
+
     def __init__(self, model: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.backbone = Backbone(model.backbone)

@@ -6,26 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.config import ModelConfig
-from pipeline.model.objectives.base import Example, Objective, Vocabulary
+from pipeline.model.objectives.base import Example
+from pipeline.model.objectives.textual import TextualObjective
 from pipeline.model.packing import IGNORED, Layout, lay_out
-from pipeline.model.textual import TextualHead
 
 
-class Bicaptioning(Objective):
+class Bicaptioning(TextualObjective):
     directions: tuple[str, ...] = ("forwards", "backwards")
-
-    def __init__(self, model: ModelConfig, vocabulary: Vocabulary) -> None:
-        super().__init__(model, vocabulary)
-        self.head = TextualHead(
-            self.directions,
-            channels=self.backbone.channels,
-            vocab_size=vocabulary.size,
-            max_tokens=vocabulary.max_tokens,
-            width=model.width,
-            depth=model.depth,
-            dropout=model.dropout,
-        )
 
     def targets(self, examples: Sequence[Example], *, bucketed: bool = False) -> dict[str, Tensor]:
         # The last token predicts nothing, so it is no input.
@@ -51,6 +38,3 @@ class Bicaptioning(Objective):
             self.head.logits(torch.cat(rows)), expected, ignore_index=IGNORED, reduction="none"
         )
         return dict(zip(self.directions, losses.chunk(len(self.directions)), strict=True))
-
-    def undecayed(self) -> set[str]:
-        return {f"head.{name}" for name in self.head.undecayed()}

@@ -1,0 +1,48 @@
+BIN := .venv/bin
+READY := .venv/.ready
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+PYTHON ?= python3
+TORCH ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
+
+.PHONY: help env demo test test-slow lint check docs
+
+help: ## List these tasks
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+env: $(READY) ## Build .venv (TORCH=cpu or cuda; the default follows nvidia-smi)
+
+$(READY): environment.yml pyproject.toml
+ifeq ($(CONDA),)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@echo "No micromamba, mamba or conda was found, so .venv was built with pip alone."
+	@echo "Detection (coco, lvis, voc-det) is unavailable, because detectron2 is not on PyPI."
+	@echo "To get it, install micromamba (https://mamba.readthedocs.io), delete .venv and run 'make env'."
+else
+	if ! sed 's/\*cpu\*/*$(TORCH)*/' environment.yml | cmp -s - .venv/environment.yml; then \
+	  wanted=$$(mktemp -d)/environment.yml && sed 's/\*cpu\*/*$(TORCH)*/' environment.yml > $$wanted && \
+	  rm -rf .venv && $(CONDA) env create --quiet --yes --prefix "$(CURDIR)/.venv" --file $$wanted && \
+	  mv $$wanted .venv/environment.yml; \
+	fi
+	$(BIN)/python -m pip install --quiet --editable '.[detection,dev]'
+endif
+	-@$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true # Ray starts many processes
+	@touch $@
+
+demo: $(READY) ## Pretrain on generated scenes
+	$(BIN)/python jobs/pretrain.py
+
+test: $(READY) ## Run the tests, with real Ray, MinIO and MLflow
+	$(BIN)/python -m pytest -m 'not slow'
+
+test-slow: $(READY) ## Run the long scenarios
+	$(BIN)/python -m pytest -m slow
+
+lint: $(READY) ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint ## Lint, and run the tests that need no cluster
+	$(BIN)/python -m pytest -m 'not slow and not cluster'

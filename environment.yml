@@ -1,0 +1,13 @@
+# What PyPI does not have. `make env` builds .venv from this, then pip adds pyproject.toml.
+# These are the CPU builds; `make env TORCH=cuda` takes the CUDA ones.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - detectron2=0.6=*cpu*
+  - pytorch=*=*cpu*
+  - torchvision
+  - setuptools<82 # detectron2 imports pkg_resources
+  - minio-server # the S3 server of the tests
+  - pip

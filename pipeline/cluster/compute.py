@@ -1,0 +1,106 @@
+"""`Compute` on Ray. It connects at its first use, so a finished command never waits for Ray."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from pipeline.cluster.connection import connect
+from pipeline.cluster.resources import Capacity, choose_placement
+from pipeline.config import Config
+from pipeline.errors import PipelineError, UsageError, explained_exhaustion
+from pipeline.stages.compute import Done, Item, Placement
+from pipeline.storage import Location, explained_access
+
+if TYPE_CHECKING:
+    from pipeline.train.task import Outcome
+    from pipeline.train.world import World
+
+TASKS_IN_FLIGHT = 256
+
+
+class RayCompute:
+    def capacity(self) -> Capacity:
+        connect()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return Capacity(nodes, ray._private.state.state.get_max_resources_from_cluster_config())
+
+    def place(self, config: Config) -> Placement:
+        return choose_placement(config, self.capacity())
+
+    def require_shared(self, storage: Location, *inputs: Location) -> None:
+        connect()
+        here = ray.get_runtime_context().get_node_id()
+        others = [
+            node
+            for node in ray.nodes()
+            if node["Alive"] and node["NodeID"] != here and {"CPU", "GPU"} & set(node["Resources"])
+        ]
+        if not others:
+            return
+        token = storage / f".node-check-{uuid.uuid4().hex}"
+        token.write_bytes(b"")
+        try:
+            checks = [
+                on_node(node["NodeID"], _require_visible).remote(
+                    node["NodeManagerHostname"], token, inputs
+                )
+                for node in others
+            ]
+            for check in checks:
+                unwrapped(check)
+        finally:
+            token.delete()
+
+    def map(self, function: Callable[[Item], Done], items: Sequence[Item]) -> Iterator[Done]:
+        connect()
+        task = ray.remote(num_cpus=1)(_guarded)
+        unsent, running = iter(items), list[Any]()
+        while running := running + [
+            task.remote(function, item) for item in islice(unsent, TASKS_IN_FLIGHT - len(running))
+        ]:
+            (done,), running = ray.wait(running)
+            yield unwrapped(done)
+
+    def train(
+        self, work: Callable[[World], Outcome], placement: Placement, config: Config
+    ) -> Outcome:
+        from pipeline.cluster.training import run_workers  # sharding need not import torch
+
+        return run_workers(work, placement, config)
+
+
+def on_node(node_id: str, function: Callable[..., Any]) -> Any:
+    """A task that takes no resources."""
+    strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=strategy)(function)
+
+
+def unwrapped(reference: Any) -> Any:
+    """A task's result. Our own errors come out as they were raised."""
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, PipelineError):
+            raise error.cause from None
+        raise
+
+
+def _guarded(function: Callable[[Item], Done], item: Item) -> Done:
+    with explained_exhaustion():
+        return function(item)
+
+
+def _require_visible(node: str, token: Location, inputs: Sequence[Location]) -> None:
+    for place, shown in ((token, token.parent), *((each, each) for each in inputs)):
+        with explained_access(shown, f"let node {node} read"):
+            if not (place.is_file() or place.is_folder()):
+                raise UsageError(
+                    f"Node {node} cannot see {shown}. On several nodes, storage and data must be "
+                    "on object storage (s3://...) or on a file system that all of them mount."
+                )

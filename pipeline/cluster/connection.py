@@ -1,0 +1,61 @@
+"""Joining the cluster that a job was submitted to, or starting an embedded one."""
+
+import atexit
+import logging
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import ray
+
+from pipeline.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def connect() -> None:
+    if ray.is_initialized():
+        return
+    address = os.environ.get("RAY_ADDRESS")
+    if not address or address == "local":
+        _start_embedded()
+        return
+    remedy = (
+        "Submit the job (ray job submit -- python jobs/...), or unset RAY_ADDRESS to run on this "
+        "machine."
+    )
+    if address.startswith(("http://", "https://", "ray://")):
+        raise UsageError(f"RAY_ADDRESS is {address}, which a driver cannot join. {remedy}")
+    try:
+        ray.init(logging_level=logging.ERROR)
+    except ConnectionError as error:
+        raise UsageError(f"No Ray answers at RAY_ADDRESS={address}. {remedy}") from error
+
+
+def _start_embedded() -> None:
+    """Ray asks cloud metadata addresses where it is, unless its home holds a cluster config."""
+    log.info("Starting Ray on this machine.")
+    home, scratch = str(Path.home()), tempfile.mkdtemp(prefix="virtex-ray-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    (Path(scratch) / "ray_bootstrap_config.yaml").write_text("{}")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ.update(
+        HOME=scratch,
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="",
+        GLOO_SOCKET_IFNAME=loopback,
+        NCCL_SOCKET_IFNAME=loopback,
+    )
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": {"HOME": home}},
+        )
+    finally:
+        os.environ["HOME"] = home

@@ -1,0 +1,68 @@
+"""How many workers a run gets, and whether the cluster can ever give them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pipeline.config import Config
+from pipeline.errors import UsageError
+from pipeline.stages.compute import Placement
+
+MOST_DEFAULT_CPUS = 8
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: Sequence[Mapping[str, float]]
+    """The resources of each living node."""
+    limits: Mapping[str, float] | None
+    """The most that an autoscaler may provide; None if there is none."""
+
+    def total(self, resource: str) -> int:
+        return int(sum(node.get(resource, 0) for node in self.nodes))
+
+    def room_for(self, placement: Placement) -> list[int]:
+        """How many such workers each present node holds."""
+        wanted = needs(placement)
+        return [
+            int(min(node.get(name, 0) // amount for name, amount in wanted.items()))
+            for node in self.nodes
+        ]
+
+
+def needs(placement: Placement) -> dict[str, int]:
+    """Of one worker."""
+    wanted = {"GPU": int(placement.gpu), "CPU": placement.cpus}
+    return {name: amount for name, amount in wanted.items() if amount}
+
+
+def choose_placement(config: Config, capacity: Capacity) -> Placement:
+    cluster, batch_size = config.cluster, config.train.batch_size
+    limits = capacity.limits or {}
+    gpu = capacity.total("GPU") > 0 or limits.get("GPU", 0) > 0
+    if cluster.workers and cluster.workers > batch_size:
+        raise UsageError(
+            f"cluster.workers is {cluster.workers}, more than the {batch_size} images of "
+            "train.batch_size. Lower the one or raise the other."
+        )
+    if gpu:
+        workers = cluster.workers or min(batch_size, max(1, capacity.total("GPU")))
+        placement = Placement(workers, True, cluster.cpus_per_worker or 0)
+    elif cluster.workers:
+        placement = Placement(cluster.workers, False, cluster.cpus_per_worker or 1)
+    else:  # threads share one model, so they are cheaper than a worker per core
+        cpus = [int(node["CPU"]) for node in capacity.nodes if node.get("CPU", 0) >= 1] or [1]
+        each = cluster.cpus_per_worker or min(*cpus, MOST_DEFAULT_CPUS)
+        placement = Placement(min(batch_size, len(cpus)), False, each, spread=True)
+
+    room = sum(capacity.room_for(placement))
+    if cluster.autoscaling is None and capacity.limits:
+        room = max(room, min(int(limits.get(k, 0) // n) for k, n in needs(placement).items()))
+    if placement.workers > room and not cluster.autoscaling:
+        each_needs = " and ".join(f"{amount} {name}" for name, amount in needs(placement).items())
+        raise UsageError(
+            f"cluster.workers is {placement.workers}, and the cluster has room for {room} with "
+            f"{each_needs} each. Lower cluster.workers or cluster.cpus_per_worker, add nodes, or "
+            "set cluster.autoscaling=true to wait for them."
+        )
+    per_node = min(placement.workers, max(1, *capacity.room_for(placement)))
+    return replace(placement, per_node=per_node)

@@ -1,0 +1,90 @@
+"""A node's bounded store of remote files, shared by all its processes."""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from pipeline.config import DataConfig
+from pipeline.data.shards.manifest import StoredFile
+from pipeline.errors import PipelineError
+from pipeline.storage import Location, file_checksum
+
+ATTEMPTS = 3
+ABANDONED_AFTER_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class NodeCache:
+    """A file is named by its checksum and size. The least recently read ones make room."""
+
+    folder: Path
+    limit: int
+
+    @staticmethod
+    def of(data: DataConfig) -> "NodeCache":
+        folder = data.cache_dir or os.environ.get("VIRTEX_CACHE") or "~/.cache/virtex"
+        return NodeCache(Path(folder).expanduser() / "shards", round(data.cache_gb * 1e9))
+
+    def read(self, folder: Location, file: StoredFile, offset: int, size: int) -> bytes:
+        """Local files are read where they lie."""
+        while True:
+            path = Path((folder / file.name).path) if folder.is_local else self.fetch(folder, file)
+            try:
+                with path.open("rb", buffering=0) as opened:
+                    if os.fstat(opened.fileno()).st_size == file.bytes:
+                        return os.pread(opened.fileno(), size, offset)
+            except FileNotFoundError:  # another process evicted it just now, unless it is local
+                pass
+            if folder.is_local:
+                raise damaged(folder / file.name, "it is missing or has another size")
+            path.unlink(missing_ok=True)
+
+    def fetch(self, folder: Location, file: StoredFile) -> Path:
+        path = self.folder / f"{file.bytes}-{file.sha256}"
+        with suppress(FileNotFoundError):
+            os.utime(path)
+            return path
+        with FileLock(self.folder / "locks" / file.sha256[:2]):
+            if not path.exists():
+                self._download(folder / file.name, file, path)
+        return path
+
+    def _download(self, source: Location, file: StoredFile, path: Path) -> None:
+        partial = path.with_suffix(".partial")
+        with FileLock(self.folder / "locks" / "room"):
+            partial.touch()
+            self._make_room()
+        try:
+            for _ in range(ATTEMPTS):
+                source.download(partial)
+                if file_checksum(partial) == file.sha256:
+                    partial.replace(path)
+                    return
+        except FileNotFoundError as error:
+            raise damaged(source, "it is missing") from error
+        finally:
+            partial.unlink(missing_ok=True)
+        raise damaged(source, f"it failed its checksum in {ATTEMPTS} downloads")
+
+    def _make_room(self) -> None:
+        """Downloads under way count at their full size, which is in their name."""
+        files = []
+        for path in self.folder.glob("[0-9]*-*"):
+            with suppress(FileNotFoundError):
+                files.append((path.stat().st_mtime, int(path.name.partition("-")[0]), path))
+        excess = sum(size for _, size, _ in files) - self.limit
+        for last_used, size, path in sorted(files):
+            under_way = path.suffix and time.time() - last_used < ABANDONED_AFTER_SECONDS
+            if excess > 0 and not under_way:
+                path.unlink(missing_ok=True)
+                excess -= size
+
+
+def damaged(file: Location, why: str) -> PipelineError:
+    return PipelineError(
+        f"{file} is damaged: {why}. Restore it, or delete the dataset and shard it again."
+    )

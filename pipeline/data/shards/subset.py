@@ -1,0 +1,101 @@
+"""Views of a split, which copy nothing: the whole, a hold-out, a fraction, a filter."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.data.seeds import generator
+from pipeline.data.shards.cache import damaged
+from pipeline.data.shards.manifest import DatasetFolder, Shard, Split
+from pipeline.storage import Location, checksum
+
+HOLD_OUT_SHARE = 0.02
+MOST_HELD_OUT = 5000
+INDEXES_AT_ONCE = 16
+
+IndexRow = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Part:
+    shard: Shard
+    rows: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Shards are shuffled when written, so any stretch of them is a random sample."""
+
+    folder: Location
+    parts: tuple[Part, ...]
+    classes: tuple[str, ...]
+
+    @staticmethod
+    def of(dataset: DatasetFolder, split: Split) -> Subset:
+        parts = tuple(Part(shard, range(shard.images)) for shard in split.shards)
+        return Subset(dataset.location, parts, tuple(split.classes))
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(part.rows) for part in self.parts]
+
+    def stretch(self, start: int, stop: int) -> Subset:
+        parts, passed = [], 0
+        for part in self.parts:
+            if rows := part.rows[max(0, start - passed) : max(0, stop - passed)]:
+                parts.append(Part(part.shard, rows))
+            passed += len(part.rows)
+        return replace(self, parts=tuple(parts))
+
+    def hold_out(self) -> tuple[Subset, Subset]:
+        """What to train on and what to validate on. No seed changes it."""
+        total = len(self)
+        kept = total - min(MOST_HELD_OUT, max(1, round(HOLD_OUT_SHARE * total)))
+        return self.stretch(0, kept), self.stretch(kept, total)
+
+    def fraction(self, share: float, seed: int) -> Subset:
+        """With one seed, a smaller share lies within a larger one."""
+        if share == 1:
+            return self
+        random, total = generator("fraction", seed), len(self)
+        order = random.permutation(len(self.parts))
+        twice = replace(self, parts=2 * tuple(self.parts[part] for part in order))
+        start = int(random.integers(total))
+        return twice.stretch(start, start + max(1, round(share * total)))
+
+    def where(self, keeps: Callable[[IndexRow], Any]) -> Subset:
+        parts = (
+            Part(part.shard, [row for row in part.rows if keeps(json.loads(lines[row]))])
+            for part, lines in self._indexes()
+        )
+        return replace(self, parts=tuple(part for part in parts if part.rows))
+
+    def index_rows(self) -> Iterator[IndexRow]:
+        """Every sample's name, captions and categories, without fetching a tar."""
+        for part, lines in self._indexes():
+            yield from (json.loads(lines[row]) for row in part.rows)
+
+    def _indexes(self) -> Iterator[tuple[Part, list[bytes]]]:
+        def read(part: Part) -> list[bytes]:
+            file = self.folder / part.shard.index.name
+            return index_lines(
+                file.read_bytes() if file.is_file() else b"", part.shard, self.folder
+            )
+
+        with ThreadPoolExecutor(INDEXES_AT_ONCE) as readers:
+            for start in range(0, len(self.parts), INDEXES_AT_ONCE):
+                group = self.parts[start : start + INDEXES_AT_ONCE]
+                yield from zip(group, readers.map(read, group), strict=True)
+
+
+def index_lines(content: bytes, shard: Shard, folder: Location) -> list[bytes]:
+    if checksum(content) != shard.index.sha256:
+        raise damaged(folder / shard.index.name, "it is missing or fails its checksum")
+    return content.splitlines()

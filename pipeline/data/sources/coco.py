@@ -1,0 +1,142 @@
+"""Captions in COCO's format: a root with all its splits, or one JSON file."""
+
+import logging
+import re
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from pipeline.data.sources.coco_json import entries, file_names, identity_of, read_json
+from pipeline.data.sources.listing import Listing, Reject, Sample, SourceSplit
+from pipeline.data.tokenizer import normalise
+from pipeline.errors import UsageError
+from pipeline.storage import Location, explained_access
+
+log = logging.getLogger(__name__)
+
+_CAPTIONS = re.compile(r"captions_(?P<label>(?P<split>.+?)(?P<year>\d{4})?)\.json", re.IGNORECASE)
+
+
+def coco_splits(
+    source: Location, images: Location | None = None, split: str | None = None
+) -> list[SourceSplit]:
+    """`split` picks one split of a root, or names that of a lone file."""
+    with explained_access(source, "read"):
+        if source.is_file():
+            return [_split(split or "train", source, images)]
+        if not source.is_folder():
+            raise UsageError(f"There is no {source}. Give a COCO root or a captions JSON.")
+        files = _captions_files(source)
+        if split is not None and split not in files:
+            raise UsageError(f'{source} has no split "{split}". Pick one of {", ".join(files)}.')
+        return [_split(name, files[name], images) for name in ([split] if split else files)]
+
+
+def _captions_files(root: Location) -> dict[str, Location]:
+    """Where a split comes in several years, the newest gets the plain name."""
+    for folder in (root / "annotations", root):
+        matches = [match for name in folder.names() if (match := _CAPTIONS.fullmatch(name))]
+        files: dict[str, Location] = {}
+        for match in sorted(matches, key=lambda match: match["year"] or "", reverse=True):
+            name = match["split"].lower()
+            files[match["label"].lower() if name in files else name] = folder / match[0]
+        if files:
+            return files
+    raise UsageError(
+        f"{root} is not a COCO root: expected annotations/captions_train2017.json beside "
+        "train2017/. For another layout, give the captions JSON itself, with --images."
+    )
+
+
+def _split(name: str, captions: Location, images: Location | None) -> SourceSplit:
+    if images and not images.is_folder():
+        raise UsageError(f"There is no folder {images}. Point --images at the image folder.")
+    match = _CAPTIONS.fullmatch(captions.name)
+    label = match["label"] if match else captions.name.rpartition(".")[0]
+    instances = captions.parent / f"instances_{label}.json"
+    categories = instances if match and instances.is_file() else None
+    identity = identity_of(captions, *filter(None, [categories]))
+    return SourceSplit(
+        name, captions, identity, partial(_read, captions, categories, images, label)
+    )
+
+
+def _read(
+    file: Location, instances: Location | None, images: Location | None, label: str
+) -> Listing:
+    content = read_json(file)
+    names = file_names(file, content)
+    captions, rejects = _captions_by_image(file, content, names)
+    classes, categories = _categories_by_image(instances) if instances else ((), {})
+    samples = []
+    for image_id, name in names.items():
+        if captions[image_id]:
+            own = tuple(sorted(categories.get(image_id, ())))
+            samples.append(Sample(name, tuple(captions[image_id]), own))
+        else:
+            rejects.append(Reject(name, "it has no caption"))
+    if not names:
+        raise UsageError(f'{file} lists no images. Fill its "images" list.')
+    above = [images] if images else [file.parent.parent, file.parent]
+    return Listing(_image_folder(file, samples, above, label, images), samples, rejects, classes)
+
+
+def _captions_by_image(
+    file: Location, content: Any, names: dict[str, str]
+) -> tuple[dict[str, list[str]], list[Reject]]:
+    captions: dict[str, list[str]] = defaultdict(list)
+    empty, unknown = [], {}
+    for position, entry in enumerate(entries(file, content, "annotations", "image_id", "caption")):
+        image_id, caption = str(entry["image_id"]), entry["caption"]
+        if image_id not in names:
+            unknown[image_id] = Reject(
+                f"image id {image_id}", f'it is not in "images" of {file.name}'
+            )
+        elif isinstance(caption, str) and normalise(caption):
+            captions[image_id].append(caption)
+        else:
+            empty.append((image_id, f"annotations[{position}] of {file.name} holds no text"))
+    dropped = [Reject(names[key], reason, "caption") for key, reason in empty if captions[key]]
+    return captions, [*unknown.values(), *dropped]
+
+
+def _categories_by_image(file: Location) -> tuple[tuple[str, ...], dict[str, set[str]]]:
+    content = read_json(file)
+    classes = {
+        str(c["id"]): str(c["name"]) for c in entries(file, content, "categories", "id", "name")
+    }
+    categories = defaultdict(set)
+    for entry in entries(file, content, "annotations", "image_id", "category_id"):
+        if str(entry["category_id"]) not in classes:
+            raise UsageError(
+                f'{file}: category {entry["category_id"]} is not in "categories". Add it.'
+            )
+        categories[str(entry["image_id"])].add(classes[str(entry["category_id"])])
+    return tuple(dict.fromkeys(classes.values())), categories
+
+
+def _image_folder(
+    file: Location,
+    samples: list[Sample],
+    above: list[Location],
+    label: str,
+    given: Location | None,
+) -> Location:
+    """The first usual place that holds one of the images."""
+    inner = (label, f"images/{label}", "images")
+    places = [
+        *filter(None, [given]),
+        *(top / name for top in above for name in inner),
+        *above[::-1],
+    ]
+    spread = samples[:: max(1, len(samples) // 10)]
+    for place in places:
+        if place.is_folder() and any((place / sample.path).is_file() for sample in spread):
+            return place
+    # The folder is there and the images tried are not: let each be rejected by name.
+    if places[0].is_folder() or not samples:
+        return places[0]
+    raise UsageError(
+        f'{file}: no image "{samples[0].source}" under {places[0]} or beside the file. '
+        "Pass the image folder with --images."
+    )

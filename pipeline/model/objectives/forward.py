@@ -1,0 +1,7 @@
+"""Forward captioning: predict each next token."""
+
+from pipeline.model.objectives.bicaptioning import Bicaptioning
+
+
+class ForwardCaptioning(Bicaptioning):
+    directions = ("forwards",)

@@ -1,0 +1,65 @@
+"""Masked language modelling: predict hidden tokens, by one decoder without the causal mask."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.data.tokenizer import MASK, SPECIAL_TOKENS
+from pipeline.model.objectives.base import Example
+from pipeline.model.objectives.textual import TextualObjective
+from pipeline.model.packing import IGNORED, Layout, lay_out
+
+PICKED_PERCENT = 15
+BECOME_MASK = 0.85
+BECOME_RANDOM = 0.10
+
+
+class MaskedLanguageModelling(TextualObjective):
+    directions = ("masked",)
+    causal = False
+
+    def targets(self, examples: Sequence[Example], *, bucketed: bool = False) -> dict[str, Tensor]:
+        inputs, hidden = zip(*map(self._hide, examples), strict=True)
+        longest = self.vocabulary.max_tokens if bucketed else None
+        layout = lay_out([len(tokens) for tokens in inputs], longest)
+        expected = layout.rows_of(hidden, IGNORED)
+        count = int((expected != IGNORED).sum())
+        # Only these rows reach the vocabulary layer. Spare ones keep the shape fixed.
+        room = len(examples) * _picks(longest - 2) if longest else count
+        rows = (expected == IGNORED).argsort(stable=True)[:room]
+        return {
+            "real": layout.real,
+            "places": layout.places,
+            "inputs": layout.rows_of(inputs, 0),
+            "rows": rows,
+            "hidden": expected[rows],
+            "count": torch.tensor(float(count)),
+        }
+
+    def losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        layout, grid = Layout(targets["real"], targets["places"]), self.head.project(features)
+        rows = self.head.decode("masked", targets["inputs"], layout, grid)
+        logits = self.head.logits(rows.index_select(0, targets["rows"]))
+        return {
+            "masked": F.cross_entropy(
+                logits, targets["hidden"], ignore_index=IGNORED, reduction="sum"
+            )
+        }
+
+    def _hide(self, example: Example) -> tuple[list[int], list[int]]:
+        """The input, and the token behind each MASK."""
+        tokens, random = list(example.tokens), example.random
+        hidden = [IGNORED] * len(tokens)
+        picked = 1 + random.permutation(len(tokens) - 2)[: _picks(len(tokens) - 2)]
+        for place, draw in zip(picked, random.random(len(picked)), strict=True):
+            if draw < BECOME_MASK or len(picked) == 1:
+                hidden[place], tokens[place] = tokens[place], MASK
+            elif draw < BECOME_MASK + BECOME_RANDOM:
+                tokens[place] = int(random.integers(SPECIAL_TOKENS, self.vocabulary.size))
+        return tokens, hidden
+
+
+def _picks(words: int) -> int:
+    return -(-words * PICKED_PERCENT // 100)

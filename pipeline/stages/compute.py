@@ -1,0 +1,74 @@
+"""Where a stage's work runs: in this process, or on whatever else implements `Compute`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from pipeline.config import Config
+from pipeline.errors import UsageError
+from pipeline.storage import Location
+
+if TYPE_CHECKING:
+    from pipeline.train.task import Outcome
+    from pipeline.train.world import World
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+
+
+class WorkerLostError(Exception):
+    """A failure that a restart from the last checkpoint may cure."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    gpu: bool
+    cpus: int = 0
+    """Reserved for each worker."""
+    spread: bool = False
+    per_node: int = 1
+    """The most workers that one node may get."""
+
+
+class Compute(Protocol):
+    def require_shared(self, storage: Location, *inputs: Location) -> None:
+        """Refuses places that some node cannot reach."""
+
+    def map(self, function: Callable[[Item], Done], items: Sequence[Item]) -> Iterable[Done]:
+        """In any order."""
+
+    def place(self, config: Config) -> Placement:
+        """Refuses a request that can never be met."""
+
+    def train(
+        self, work: Callable[[World], Outcome], placement: Placement, config: Config
+    ) -> Outcome:
+        """Runs `work` on every worker, and returns the leader's outcome."""
+
+
+class LocalCompute:
+    def require_shared(self, storage: Location, *inputs: Location) -> None:
+        """One process sees what it sees."""
+
+    def map(self, function: Callable[[Item], Done], items: Sequence[Item]) -> Iterable[Done]:
+        return map(function, items)
+
+    def place(self, config: Config) -> Placement:
+        import torch
+
+        if (workers := config.cluster.workers or 1) > 1:
+            raise UsageError(
+                f"cluster.workers is {workers}, and --local runs one. Drop --local or set "
+                "cluster.workers=1."
+            )
+        return Placement(1, torch.cuda.is_available())
+
+    def train(
+        self, work: Callable[[World], Outcome], placement: Placement, config: Config
+    ) -> Outcome:
+        from pipeline.train.world import World
+
+        return work(World.alone())

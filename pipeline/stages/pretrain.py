@@ -1,0 +1,154 @@
+"""`virtex pretrain`."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from pipeline.config import Config
+from pipeline.data.scenes.layouts import generate
+from pipeline.data.shards.manifest import DatasetFolder
+from pipeline.data.shards.writing import ShardOptions
+from pipeline.data.sources.coco import coco_splits
+from pipeline.data.tokenizer import Tokenizer
+from pipeline.errors import UsageError
+from pipeline.model.objectives import objective_named
+from pipeline.model.weight_files import BackboneWeights
+from pipeline.model.weights import save_backbone, save_model
+from pipeline.recipes.keys import PRETRAIN
+from pipeline.runs.folder import Result, RunFolder, named_run
+from pipeline.stages.compute import Compute, LocalCompute, Placement
+from pipeline.stages.conduct import Experiment, Work, about_backbone, conduct
+from pipeline.stages.fit import require_batch_statistics, require_cache
+from pipeline.stages.shard import shard
+from pipeline.stages.warm_start import WarmStart, find_warm_start, start_from
+from pipeline.storage import Location, require_writable
+from pipeline.train.corpus import Corpus, open_corpus, splits_used, train_tokenizer
+from pipeline.train.loop import train
+from pipeline.train.pretraining import Pretraining
+from pipeline.train.task import Outcome
+from pipeline.train.world import World
+from pipeline.transfer.probe import ProbeData, open_probe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PretrainPlan:
+    """A checked request. Its dataset need not be sharded yet."""
+
+    experiment: Experiment
+    dataset: DatasetFolder
+    probe: ProbeData | None
+    warm_start: WarmStart | None
+
+
+def pretrain(
+    recipe: str, config: Config, storage: Location, compute: Compute, name: str | None = None
+) -> Result:
+    named = named_run(storage, name) if name else None
+    objective_named(config.model.objective)
+    require_writable(storage)
+    dataset = dataset_for(config, storage)
+    identities = {name: split.identity for name, split in dataset.require_splits().items()}
+    plan = plan_pretraining(recipe, config, dataset, identities)
+    return run_pretraining(plan, named or RunFolder(storage, plan.experiment.default_name), compute)
+
+
+def dataset_for(config: Config, storage: Location) -> DatasetFolder:
+    if config.data.dataset:
+        return DatasetFolder(storage, config.data.dataset)
+    if not config.data.generated_scenes:
+        raise UsageError(
+            "This recipe needs a dataset. Make one with `virtex shard SOURCE --name DATASET`, "
+            "and pass --data DATASET."
+        )
+    log.info("No --data was given, so this run is on generated scenes.")
+    root = generate(storage, "coco", config.data.generated_scenes)
+    dataset = DatasetFolder(storage, root.name)
+    # In this process, which is quicker than Ray's start.
+    shard(dataset, coco_splits(root), ShardOptions(), LocalCompute(), wait=True)
+    return dataset
+
+
+def plan_pretraining(
+    recipe: str, config: Config, dataset: DatasetFolder, split_identities: Mapping[str, str]
+) -> PretrainPlan:
+    objective_named(config.model.objective)
+    used = splits_used(config.data, split_identities, dataset.name)
+    inputs = {role: split_identities[split] for role, split in used.items()}
+    probe = open_probe(Location.parse(config.probe.data)) if config.probe.data else None
+    if probe:
+        inputs["probe"] = probe.identity
+        config = replace(config, probe=replace(config.probe, data=str(probe.root)))
+    elif config.probe.patience:
+        raise UsageError("probe.patience needs a probe. Set probe.data too.")
+    warm_start, config = find_warm_start(config, dataset.storage)
+    if warm_start:
+        inputs["model" if warm_start.run else "backbone"] = warm_start.source.identity
+    return PretrainPlan(Experiment(PRETRAIN, recipe, config, inputs), dataset, probe, warm_start)
+
+
+def run_pretraining(
+    plan: PretrainPlan, run: RunFolder, compute: Compute, about: Mapping[str, Any] | None = None
+) -> Result:
+    config, warm_start = plan.experiment.config, plan.warm_start
+
+    def prepare(placement: Placement) -> Work:
+        corpus = open_corpus(plan.dataset, config)
+        require_batch_statistics(config, placement)
+        require_cache(corpus.train, config, placement)
+        if "val" not in plan.experiment.inputs:
+            log.info("No validation split: %d images are held out.", len(corpus.val))
+        if plan.experiment.recipe == "paper" and not plan.probe:
+            log.warning(
+                "probe.data is not set, so this run keeps its last checkpoint. The paper keeps "
+                "the one with the best linear probe: set probe.data to a VOCdevkit for that."
+            )
+        if warm_start and warm_start.run:
+            run.tokenizer.write_bytes(warm_start.run.tokenizer.read_bytes())
+        elif not (run.record() and run.tokenizer.is_file()):
+            run.tokenizer.write_bytes(train_tokenizer(corpus.train, config.data).model)
+        facts = {
+            "dataset": plan.dataset.name,
+            "train_images": len(corpus.train),
+            "eval_images": len(corpus.val),
+            "generated": plan.dataset.splits()[config.data.train_split].generated,
+            **(about_backbone(warm_start.source) if warm_start else {}),
+        }
+        steps = config.train.total_steps(len(corpus.train))
+        work = partial(
+            _work, corpus, plan.probe, warm_start.weights() if warm_start else None, config, run
+        )
+        return Work(steps, {**facts, **(about or {})}, work)
+
+    reads = [plan.probe.root] if plan.probe else []
+    return conduct(plan.experiment, run, compute, prepare, *reads)
+
+
+def _work(
+    corpus: Corpus,
+    probe: ProbeData | None,
+    initial: BackboneWeights | Location | None,
+    config: Config,
+    run: RunFolder,
+    world: World,
+) -> Outcome:
+    pretraining = Pretraining(corpus, Tokenizer(run.tokenizer.read_bytes()), config, world)
+    model = pretraining.model
+    if initial:
+        start_from(initial, model)
+    evaluations = [probe.evaluation(model.backbone, config, world)] if probe else []
+    progress = train(pretraining.task(evaluations), config, run, world)
+    if world.leads:
+        save_backbone(model.backbone.state_dict(), config.model.backbone, run.backbone)
+        save_model(model, config.model, run.model)
+    selection = progress.selection
+    best = {f"best_{probe.metric}": selection.best_score} if probe else {}
+    details = {
+        "seconds": progress.seconds,
+        "backbone_step": selection.best_step or progress.step,
+        "stopped_early": progress.step < config.train.total_steps(len(corpus.train)),
+    }
+    return Outcome(progress.step, progress.metrics | best, details)

@@ -1,0 +1,1 @@
+"""Views of what storage records: MLflow, and the report. The only importer of mlflow."""

@@ -1,0 +1,80 @@
+"""The process that mirrors one run while it trains. `Tracker` starts it and talks to it.
+
+Standard input brings the run and, at its end, how it ended. Each line on standard output says
+that MLflow is answering or that it is not.
+"""
+
+import json
+import logging
+import os
+import queue
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from pipeline.progress import log_to_stderr
+from pipeline.runs.folder import RunFolder, seconds_between_visits
+from pipeline.storage import Location
+from pipeline.tracking.client import client_class
+from pipeline.tracking.mirror import Mirror
+
+log = logging.getLogger("pipeline.tracking")
+
+SECONDS_BETWEEN_SENDS = 5.0
+
+
+def follow() -> None:
+    start = json.loads(sys.stdin.readline())
+    run = RunFolder(Location(*start["storage"]), start["name"])
+    endings: queue.Queue[dict[str, Any]] = queue.Queue()
+    threading.Thread(
+        target=lambda: endings.put(json.loads(sys.stdin.readline() or '{"status": "KILLED"}')),
+        daemon=True,
+    ).start()
+    client_class()
+    _say(state="ready")
+
+    mirror: Mirror | None = None
+    ending, rows, was_down = None, 0, False
+    while True:
+        try:
+            mirror = mirror or Mirror(run, lambda: _say(state="answered"))
+            _say(state="answered", run_id=mirror.id)
+            if ending and ending["status"] == "FINISHED":
+                mirror.finish(ending["result"])
+            else:
+                rows = mirror.catch_up()
+                mirror.mark(ending["status"] if ending else "RUNNING")
+                mirror.send_pictures()
+            was_down = False
+            if ending:
+                return _say(state="complete")
+        except Exception as error:
+            mirror = None  # a request may have arrived unanswered, so ask MLflow where it stands
+            _say(state="down")
+            if not was_down:
+                log.warning("Cannot write to MLflow (%s). The run goes on.", brief(error))
+            was_down = True
+            if ending:
+                return
+        with suppress(queue.Empty):
+            ending = endings.get(timeout=max(SECONDS_BETWEEN_SENDS, seconds_between_visits(rows)))
+
+
+def brief(error: Exception) -> str:
+    """The root cause: MLflow wraps it in several long sentences."""
+    while isinstance(cause := error.__cause__ or error.__context__, Exception):
+        error = cause
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+
+
+def _say(**message: str) -> None:
+    with suppress(BrokenPipeError):  # the driver was killed
+        os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    log_to_stderr()
+    follow()
+    os._exit(0)  # unloading MLflow would hold up the run's exit

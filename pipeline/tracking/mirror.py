@@ -1,0 +1,157 @@
+"""Brings a run in MLflow up to what storage holds. Doing so again sends nothing twice."""
+
+import re
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pipeline.recipes.keys import flatten
+from pipeline.runs.folder import Result, Row, RunFolder, RunRecord
+from pipeline.storage import Location
+from pipeline.tracking.client import connect, experiment_id
+
+ROWS_PER_REQUEST = 40
+VALUES_PER_REQUEST = 100
+
+# MLflow itself says how far it has come, in this metric, so no second record can disagree.
+_CURSOR = "step"
+_UID = "virtex.uid"
+
+
+class Mirror:
+    def __init__(self, run: RunFolder, alive: Callable[[], None] = lambda: None) -> None:
+        """`alive` is called whenever MLflow has answered."""
+        record = run.record()
+        assert record
+        self.run, self.record, self.alive = run, record, alive
+        self.client = connect(run.storage)
+        self.id = self._find(record) or self._create()
+        stored = self.client.get_run(self.id)
+        self.status: str = stored.info.status
+        self._logged = set(stored.data.metrics)
+        self._step = stored.data.metrics.get(_CURSOR, 0)
+        self._pictures: set[str] | None = None
+        alive()
+        self._describe(stored.data.params)
+
+    def catch_up(self) -> int:
+        """Returns how many rows the run has."""
+        rows = self.run.rows()
+        unsent = iter(row for row in rows if row["step"] > self._step)
+        while batch := list(islice(unsent, ROWS_PER_REQUEST)):
+            self.client.log_batch(self.id, [m for row in batch for m in self._metrics_of(row)])
+            self._step = batch[-1]["step"]
+            self._logged.update(*batch)
+            self.alive()
+        return len(rows)
+
+    def send_pictures(self) -> None:
+        if self._pictures is None:
+            listed = self.client.list_artifacts(self.id)
+            if "config.yaml" not in [file.path for file in listed] and self.run.config.is_file():
+                self._upload(self.run.config)
+            sent = self.client.list_artifacts(self.id, "pictures")
+            self._pictures = {Path(file.path).name for file in sent}
+        for name in self.run.pictures.names():
+            if name not in self._pictures and not name.startswith("."):
+                self._upload(self.run.pictures / name, "pictures")
+                self._pictures.add(name)
+
+    def mark(self, status: str) -> None:
+        if status != self.status:
+            if status == "RUNNING":
+                self.client.update_run(self.id, status)
+            else:
+                self.client.set_terminated(self.id, status)
+            self.status = status
+
+    def finish(self, result: Result) -> None:
+        self.catch_up()
+        per_class = {f"AP/{name}": ap for name, ap in result.get("per_class_AP", {}).items()}
+        self._log_scores(self.id, self._logged, result["metrics"] | per_class, result["step"])
+        about = self.record.about
+        if "backbone_run" in about and about["backbone_run"] == about.get("parent_run"):
+            # A trial shows its probes' scores itself, so that trials compare in one table.
+            trial = self._id_of(about["backbone_run"])
+            scores = {f"{self.record.task}_{key}": v for key, v in result["metrics"].items()}
+            if trial:
+                self._log_scores(trial, set(self.client.get_run(trial).data.metrics), scores, 0)
+        self.mark("FINISHED")
+        self.send_pictures()
+
+    def _create(self) -> str:
+        name = self.record.settings["tracking.experiment"]
+        created = self.client.create_run(
+            experiment_id(self.client, name, self.run.storage),
+            start_time=int(self.record.started * 1000),
+            tags={_UID: self.record.uid},
+            run_name=self.run.name,
+        )
+        return str(created.info.run_id)
+
+    def _find(self, record: RunRecord) -> str | None:
+        experiments = [each.experiment_id for each in self.client.search_experiments()]
+        self.alive()
+        found = self.client.search_runs(
+            experiments, f"tags.`{_UID}` = '{record.uid}'", order_by=["start_time ASC"]
+        )
+        return str(found[0].info.run_id) if found else None
+
+    def _id_of(self, name: str | None) -> str | None:
+        record = RunFolder(self.run.storage, name).record() if name else None
+        return self._find(record) if record else None
+
+    def _describe(self, logged: Mapping[str, str]) -> None:
+        """A parameter cannot be changed, so what a resume may change is a tag as well."""
+        from mlflow.entities import Param, RunTag
+
+        record = self.record
+        inputs = {f"inputs.{name}": identity for name, identity in record.inputs.items()}
+        params = {"task": record.task, "recipe": record.recipe, **record.settings, **inputs}
+        tags = flatten(record.about, "virtex.") | {
+            "virtex.task": record.task,
+            "virtex.folder": str(self.run.location),
+            "virtex.code_version": record.code_version,
+            "virtex.pretraining_run_id": self._id_of(record.about.get("backbone_run")),
+            "mlflow.parentRunId": self._id_of(record.about.get("parent_run")),
+        }
+        self.client.log_batch(
+            self.id,
+            tags=[RunTag(key, str(value)) for key, value in tags.items() if value is not None],
+        )
+        unsent = iter(Param(key, str(value)) for key, value in params.items() if key not in logged)
+        while batch := list(islice(unsent, VALUES_PER_REQUEST)):
+            self.client.log_batch(self.id, params=batch)
+        self.alive()
+
+    def _metrics_of(self, row: Row) -> list[Any]:
+        """With the row's own time, so that a request which MLflow gets twice is stored once."""
+        from mlflow.entities import Metric
+
+        return [
+            Metric(_metric_name(name), value, int(row["time"] * 1000), row["step"])
+            for name, value in row.items()
+            if name != "time" and value is not None
+        ]
+
+    def _log_scores(self, run_id: str, logged: set[str], scores: Row, step: int) -> None:
+        new = {name: v for name, v in scores.items() if _metric_name(name) not in logged}
+        metrics = self._metrics_of(new | {"step": step, "time": time.time()})
+        unsent = iter(metric for metric in metrics if metric.key != _CURSOR)
+        while batch := list(islice(unsent, VALUES_PER_REQUEST)):
+            self.client.log_batch(run_id, batch)
+            self.alive()
+
+    def _upload(self, file: Location, folder: str | None = None) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            file.download(Path(scratch) / file.name)
+            self.client.log_artifact(self.id, str(Path(scratch) / file.name), folder)
+        self.alive()
+
+
+def _metric_name(name: str) -> str:
+    """MLflow refuses brackets and apostrophes, which class names have."""
+    return re.sub(r"[^\w\-/ ]|/(?=/|$)", "_", name)[:250]

@@ -1,0 +1,71 @@
+"""The driver's side of tracking. MLflow is written by another process, so it cannot block."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pipeline
+from pipeline.runs.folder import Result, RunFolder
+from pipeline.storage import to_json
+from pipeline.tracking.address import tracking_uri
+
+log = logging.getLogger(__name__)
+
+# How long MLflow may have been silent before the end of a run stops waiting for it.
+_PATIENCE = {"starting": 60.0, "ready": 6.0, "answered": 12.0, "down": 2.0}
+_PATIENCE_WITH_A_FILE = 120.0
+
+
+class Tracker:
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.run_id: str | None = None
+        self._state, self._heard = "starting", time.monotonic()
+        paths = [str(Path(pipeline.__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
+        self._follower = subprocess.Popen(
+            [sys.executable, "-P", "-m", "pipeline.tracking.follower"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            start_new_session=True,  # Ctrl-C is for the driver, which then says how the run ended
+        )
+        self._tell({"storage": [run.storage.base, run.storage.relative], "name": run.name})
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def end(self, status: str, result: Result | None = None) -> str | None:
+        """Waits while MLflow keeps answering. Returns the run's id there, if it has one."""
+        self._tell({"status": status, "result": result})
+        if self._state != "ready":  # an idle follower has had no reason to speak
+            self._heard = time.monotonic()
+        is_file = tracking_uri(self.run.storage).startswith("sqlite:")
+        while self._listener.is_alive():
+            patience = _PATIENCE_WITH_A_FILE if is_file else _PATIENCE.get(self._state, 2.0)
+            if time.monotonic() - self._heard > patience:
+                break
+            self._listener.join(0.1)
+        self._follower.kill()
+        self._follower.wait()
+        if self._state != "complete":
+            log.warning("MLflow lacks part of %s. `virtex sync` sends it later.", self.run.name)
+        return self.run_id
+
+    def _tell(self, message: dict[str, Any]) -> None:
+        assert self._follower.stdin
+        with suppress(BrokenPipeError):
+            os.write(self._follower.stdin.fileno(), to_json(message).encode() + b"\n")
+
+    def _listen(self) -> None:
+        assert self._follower.stdout
+        for line in self._follower.stdout:
+            with suppress(ValueError):  # something that a library printed
+                message = json.loads(line)
+                self._state, self._heard = message["state"], time.monotonic()
+                self.run_id = message.get("run_id", self.run_id)

@@ -1,0 +1,1 @@
+"""The six tasks that measure a backbone, and the linear probe that runs during pretraining."""

@@ -1,0 +1,95 @@
+"""`voc07`: SVMs on a frozen backbone's features."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+
+from pipeline.config import Config
+from pipeline.data.sources import voc
+from pipeline.errors import UsageError
+from pipeline.model.backbone import Backbone
+from pipeline.progress import progress_bar
+from pipeline.runs.folder import RunFolder
+from pipeline.storage import Location, fingerprint
+from pipeline.train.loader import Batch
+from pipeline.train.precision import choose_precision
+from pipeline.train.task import Outcome
+from pipeline.train.world import World
+from pipeline.transfer import svm
+from pipeline.transfer.features import all_features, own_batches
+from pipeline.transfer.survey import Survey
+
+log = logging.getLogger(__name__)
+
+FEATURES_VERSION = 1
+
+
+@dataclass(frozen=True)
+class VocLabels:
+    """The images that the SVMs are fitted on, followed by those that they are scored on."""
+
+    survey: Survey
+    classes: tuple[str, ...]
+    files: list[Location]
+    labels: np.ndarray  # (files, classes)
+
+    @staticmethod
+    def read(root: Location, fitted: str = "trainval", scored: str = "test") -> VocLabels:
+        year = voc.require_voc2007(root)
+        splits = [voc.read_split(year, name) for name in (fitted, scored)]
+        classes, images = voc.classes_of(splits), splits[0].images + splits[1].images
+        labels = np.full((len(images), len(classes)), svm.NEGATIVE, dtype=np.int8)
+        for row, image in zip(labels, images, strict=True):
+            for thing in image.objects:
+                place = classes.index(thing.name)
+                row[place] = max(row[place], svm.DIFFICULT if thing.difficult else svm.POSITIVE)
+        edge = len(splits[0].images)
+        if not any(svm.can_be_scored(each[:edge], each[edge:]) for each in labels.T):
+            raise UsageError(
+                f"{year}: no class has positives and negatives in {fitted} and a positive in "
+                f"{scored}. Give it more annotated images."
+            )
+        survey = Survey(fingerprint([s.identity for s in splits]), edge, len(splits[1].images))
+        return VocLabels(survey, classes, [image.file for image in images], labels)
+
+    def scores(self, features: np.ndarray, config: Config, world: World) -> list[float | None]:
+        edge = self.survey.train_images
+        train, test = (features[:edge], self.labels[:edge]), (features[edge:], self.labels[edge:])
+        return svm.average_precisions(train, test, config.svm, world)
+
+
+def evaluate(
+    data: VocLabels, backbone: Backbone, config: Config, run: RunFolder, world: World
+) -> Outcome:
+    stored = run.location / f"features-v{FEATURES_VERSION}.safetensors"
+    if world.from_leader(stored.is_file()):
+        features = safetensors.numpy.load(stored.read_bytes())["features"]
+    else:
+        choose_precision(config.train.precision, world.device).place(backbone)
+        batches = own_batches(data.files, config, world)
+        if world.leads:
+            batches = _with_progress(batches, len(data.files), world)
+        features = all_features(backbone.eval(), batches, config, world)
+        if world.leads:
+            stored.write_bytes(safetensors.numpy.save({"features": features}))
+    scores = dict(zip(data.classes, data.scores(features, config, world), strict=True))
+    unscored = [name for name, score in scores.items() if score is None]
+    if unscored and world.leads:
+        log.warning("No positive image in a split, so not in the mean: %s.", ", ".join(unscored))
+    details = {"per_class_AP": scores, "classes_without_positives": unscored}
+    return Outcome(0, {"mAP": svm.mean_of_scored(list(scores.values()))}, details)
+
+
+def _with_progress(batches: Iterator[Batch], images: int, world: World) -> Iterator[Batch]:
+    """The leader's pace stands for that of all ranks."""
+    with progress_bar("Extracting features", images) as advance:
+        for batch in batches:
+            yield batch
+            done = min(images, len(batch["pixels"]) * world.size)
+            images -= done
+            advance(done)

@@ -1,0 +1,101 @@
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import servers
+from tests.support.command import Virtex
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Nothing that the tests start may leave loopback, or touch the developer's own stores."""
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    home = Path(tempfile.mkdtemp(prefix="virtex-tests-"))
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is on
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "MLFLOW_", "RAY_", "VIRTEX_")) and name != "VIRTEX_TEST_DATA":
+            del os.environ[name]
+    os.environ.update(
+        HOME=str(home),
+        CUDA_VISIBLE_DEVICES="",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        MLFLOW_TRACKING_URI=f"sqlite:///{home / 'mlflow.db'}",  # made once, as that takes seconds
+        MLFLOW_DISABLE_TELEMETRY="true",
+        MLFLOW_MODEL_CATALOG_URI="",
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        DO_NOT_TRACK="1",
+        AWS_EC2_METADATA_DISABLED="true",
+        MINIO_UPDATE="off",
+    )
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """`real_data("coco")` is that folder of $VIRTEX_TEST_DATA; without it the test is skipped."""
+
+    def folder(name):
+        root = os.environ.get("VIRTEX_TEST_DATA")
+        if not root or not (Path(root) / name).exists():
+            pytest.skip(f"$VIRTEX_TEST_DATA/{name} is absent")
+        return (Path(root) / name).resolve()
+
+    return folder
+
+
+@pytest.fixture
+def virtex(tmp_path):
+    """The command, on an empty storage."""
+    return Virtex(tmp_path / "store")
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """The command, on a storage that tests share. It holds a finished `smoke` run, "base"."""
+    shared = Virtex(tmp_path_factory.mktemp("shared"))
+    assert shared("pretrain", "--recipe", "smoke", "--name", "base", "--local", "--json").json
+    return shared
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """`scenes("voc", 40)` is the root of so many generated scenes in that layout."""
+    from pipeline.data.scenes.layouts import generate
+    from pipeline.storage import Location
+
+    storage = Location.parse(tmp_path_factory.mktemp("scenes"))
+    return lambda layout, count: Path(generate(storage, layout, count).path)
+
+
+@pytest.fixture(scope="session")
+def bucket(tmp_path_factory):
+    with servers.minio(tmp_path_factory.mktemp("minio")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def mlflow_url(tmp_path_factory):
+    with servers.mlflow_server(tmp_path_factory.mktemp("mlflow")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def two_nodes(bucket):
+    """After the bucket, so that the nodes inherit its credentials."""
+    with servers.ray_cluster(2) as addresses:
+        yield addresses
+
+
+@pytest.fixture
+def on_cluster(bucket, two_nodes):
+    """The command, for `.start(...)`: on two Ray nodes, with an empty storage on S3."""
+    return Virtex(f"{bucket}/{uuid.uuid4().hex}", {"RAY_ADDRESS": two_nodes[0]})

@@ -1,0 +1,1 @@
+"""What the tests run on: the command, real servers, and small datasets."""

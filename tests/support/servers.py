@@ -1,0 +1,100 @@
+"""MinIO, an MLflow server and a Ray cluster, on loopback."""
+
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+BIN = Path(sys.executable).parent
+BUCKET = "virtex"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(command, health_url, log):
+    with log.open("w") as output:
+        server = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
+    try:
+        deadline = time.monotonic() + 180
+        while True:
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            with suppress(OSError), urllib.request.urlopen(health_url, timeout=5):
+                break
+            time.sleep(0.2)
+        yield server
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for process in [*server.children(recursive=True), server]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        server.wait()
+
+
+@contextmanager
+def minio(folder):
+    """Until it ends, this process and those that it starts reach it as `s3://virtex`."""
+    program = shutil.which("minio", path=BIN) or shutil.which("minio")
+    if not program:
+        pytest.skip("minio is not installed; `make env` takes it from conda-forge")
+    address, secret = f"127.0.0.1:{free_port()}", secrets.token_hex(16)
+    (folder / "data" / BUCKET).mkdir(parents=True)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "MINIO_ROOT_USER": "tests",
+            "MINIO_ROOT_PASSWORD": secret,
+            "MINIO_BROWSER": "off",
+            "AWS_ACCESS_KEY_ID": "tests",
+            "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": f"http://{address}",
+        }.items():
+            patch.setenv(name, value)
+        command = [program, "server", folder / "data", "--address", address]
+        with serving(command, f"http://{address}/minio/health/cluster", folder / "minio.log"):
+            yield f"s3://{BUCKET}"
+
+
+@contextmanager
+def mlflow_server(folder, port=None):
+    url = f"http://127.0.0.1:{port or free_port()}"
+    command = [
+        *(sys.executable, "-m", "mlflow", "server", "--workers", 1),
+        *("--host", "127.0.0.1", "--port", url.rpartition(":")[2]),
+        *("--backend-store-uri", f"sqlite:///{folder / 'server.db'}"),
+        *("--artifacts-destination", folder / "artifacts"),
+    ]
+    with serving(command, f"{url}/health", folder / "mlflow.log"):
+        yield url
+
+
+@contextmanager
+def ray_cluster(nodes):
+    """One CPU a node. Yields the address for drivers, and the one for `ray job submit`."""
+    from ray.cluster_utils import Cluster
+
+    cluster, dashboard = Cluster(), free_port()
+    try:
+        for node in range(nodes):
+            cluster.add_node(
+                num_cpus=1,
+                num_gpus=0,
+                object_store_memory=400_000_000,
+                dashboard_agent_listen_port=free_port(),
+                **({} if node else {"include_dashboard": True, "dashboard_port": dashboard}),
+            )
+        yield cluster.address, f"http://127.0.0.1:{dashboard}"
+    finally:
+        cluster.shutdown()

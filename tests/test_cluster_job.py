@@ -1,0 +1,63 @@
+"""The main job as users run it: submitted to two Ray nodes, with MinIO and an MLflow server."""
+
+import json
+
+import pytest
+import safetensors.torch
+from mlflow import MlflowClient
+
+from pipeline.runs.folder import RunFolder
+from pipeline.storage import Location
+from tests.support.command import REPOSITORY, Started
+from tests.support.servers import BIN
+
+pytestmark = pytest.mark.cluster
+
+
+def submit(dashboard, env, job, *arguments):
+    runtime = {"env_vars": env}
+    command = [BIN / "ray", "job", "submit", "--address", dashboard]
+    command += ["--runtime-env-json", json.dumps(runtime)]
+    command += ["--", BIN / "python", REPOSITORY / "jobs" / job, *arguments]
+    finished = Started(list(map(str, command)), {}).finish()
+    assert finished.status == 0, finished.out + finished.err
+    return finished.out
+
+
+def test_a_submitted_job_trains_on_both_nodes(scenes, on_cluster, two_nodes, mlflow_url):
+    storage = Location.parse(on_cluster.storage)
+    storage.fs.put(str(scenes("coco", 64)), (storage / "raw").path, recursive=True)
+    sharded = on_cluster.start(
+        "shard", storage / "raw", "--name", "d", "--shard-size", 20, "--json"
+    )
+    assert sharded.finish().json["splits"]["train"]["shards"] == 4
+
+    env = {"VIRTEX_STORAGE": on_cluster.storage, "MLFLOW_TRACKING_URI": mlflow_url}
+    arguments = ["--name", "r", "--recipe", "smoke", "--data", "d", "train.steps=20", "tracking.experiment=mine"]
+    logs = submit(two_nodes[1], env, "pretrain.py", *arguments)
+    assert "step 20/20" in logs and "images/s" in logs and "\r" not in logs
+
+    run = RunFolder(storage, "r")
+    result, losses = run.result(), [row["loss"] for row in run.rows()]
+    assert (result["workers"], result["nodes"]) == (2, 2)
+    assert losses[-1] < 0.9 * losses[0]
+    assert result["backbone"].startswith("s3://")
+    assert "layer4.1.conv2.weight" in safetensors.torch.load(run.backbone.read_bytes())
+
+    client = MlflowClient(mlflow_url)
+    tracked = client.get_run(result["mlflow_run_id"])
+    assert tracked.info.status == "FINISHED"
+    assert client.get_experiment(tracked.info.experiment_id).name == "mine"
+    curve = client.get_metric_history(tracked.info.run_id, "loss")
+    assert [point.value for point in sorted(curve, key=lambda point: point.step)] == losses
+    assert set(tracked.data.metrics) >= {
+        *("val_loss", "lr", "backbone_lr", "grad_norm", "images_per_second", "data_wait_share")
+    }
+    assert tracked.data.params["train.steps"] == "20"
+    assert tracked.data.params["inputs.train"] == run.record().inputs["train"]
+    assert tracked.data.tags["virtex.code_version"] == run.record().code_version
+
+
+def test_more_workers_than_the_cluster_has_are_refused(on_cluster):
+    finished = on_cluster.start("pretrain", "--recipe", "smoke", "cluster.workers=3").finish()
+    assert "cluster.workers is 3, and the cluster has room for 2" in finished.refusal
