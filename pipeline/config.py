@@ -203,6 +203,16 @@ class DetectionConfig:
 
 
 @dataclass(frozen=True)
+class CaptionConfig:
+    beam: Annotated[int, Field(ge=1, le=1024)] = 5
+    """The beam of the captioning stage and of the previews."""
+    max_images: Count | None = None
+    """The captioning stage scores at most this many validation images."""
+    previews: Annotated[int, Field(ge=0, le=64)] = 4
+    """Validation images that pretraining captions, with attention maps, at each validation."""
+
+
+@dataclass(frozen=True)
 class ClusterConfig:
     workers: Count | None = None
     """Unset: one per GPU of the cluster or, without GPUs, one per node; never more than the
@@ -234,5 +244,6 @@ class Config:
     probe: ProbeConfig = ProbeConfig()
     svm: SvmConfig = SvmConfig()
     detection: DetectionConfig = DetectionConfig()
+    caption: CaptionConfig = CaptionConfig()
     cluster: ClusterConfig = ClusterConfig()
     tracking: TrackingConfig = TrackingConfig()

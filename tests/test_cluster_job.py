@@ -33,7 +33,8 @@ def test_a_submitted_job_trains_on_both_nodes(scenes, on_cluster, two_nodes, mlf
     assert sharded.finish().json["splits"]["train"]["shards"] == 4
 
     env = {"VIRTEX_STORAGE": on_cluster.storage, "MLFLOW_TRACKING_URI": mlflow_url}
-    arguments = ["--name", "r", "--recipe", "smoke", "--data", "d", "train.steps=20", "tracking.experiment=mine"]
+    arguments = ["--name", "r", "--recipe", "smoke", "--data", "d", "train.steps=20"]
+    arguments.append("tracking.experiment=mine")
     logs = submit(two_nodes[1], env, "pretrain.py", *arguments)
     assert "step 20/20" in logs and "images/s" in logs and "\r" not in logs
 

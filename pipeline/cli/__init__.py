@@ -22,6 +22,14 @@ COMMANDS = {
     "shard": "shard",
     "pretrain": "pretrain",
     "transfer": "transfer",
+    "sweep": "sweep",
+    "run": "study",
+    "caption": "caption",
+    "score": "score",
+    "export": "export",
+    "import": "import_run",
+    "report": "report",
+    "status": "status",
     "sync": "sync",
 }
 """Each command's module."""

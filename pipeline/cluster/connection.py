@@ -15,6 +15,9 @@ from pipeline.errors import UsageError
 
 log = logging.getLogger(__name__)
 
+EMBEDDED = "VIRTEX_EMBEDDED_RAY"
+"""Set in every process of an embedded Ray."""
+
 
 def connect() -> None:
     if ray.is_initialized():
@@ -44,6 +47,8 @@ def _start_embedded() -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     os.environ.update(
+        {EMBEDDED: "1"},
+        TORCH_CPP_LOG_LEVEL="ERROR",
         HOME=scratch,
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="",

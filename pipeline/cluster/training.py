@@ -1,6 +1,7 @@
 """One start of a run's workers, through Ray Train."""
 
 import logging
+import os
 import tempfile
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import ray.train.torch
 import torch
 from ray.train.torch import TorchConfig, TorchTrainer
 
+from pipeline.cluster.connection import EMBEDDED
 from pipeline.cluster.resources import needs
 from pipeline.config import Config
 from pipeline.errors import PipelineError
@@ -22,6 +24,13 @@ from pipeline.train.task import Outcome
 from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """The cleaner asks the dashboard, and warns each second that an embedded Ray has none."""
+        unwanted = "PlacementGroupCleanerCallback" if EMBEDDED in os.environ else None
+        return [c for c in super()._create_default_callbacks() if type(c).__name__ != unwanted]
 
 
 def run_workers(work: Callable[[World], Outcome], placement: Placement, config: Config) -> Outcome:
@@ -39,7 +48,7 @@ def run_workers(work: Callable[[World], Outcome], placement: Placement, config: 
         return work(World.joined(ray.train.torch.get_device(), local_size, node))
 
     with tempfile.TemporaryDirectory() as unused:  # our checkpoints are the only ones
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             on_worker,
             torch_config=TorchConfig(timeout_s=config.cluster.timeout_seconds),
             scaling_config=ray.train.ScalingConfig(

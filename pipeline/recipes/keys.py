@@ -9,6 +9,9 @@ from pipeline.config import Config
 Settings = dict[str, Any]
 
 PRETRAIN = "pretrain"
+CAPTIONING = "captioning"
+IMPORT = "import"
+SWEEP = "sweep"
 CLASSIFICATION_TASKS = ("imagenet", "inaturalist")
 DETECTION_TASKS = ("coco", "lvis", "voc-det")
 TRANSFER_TASKS = ("voc07", *CLASSIFICATION_TASKS, *DETECTION_TASKS)
@@ -28,6 +31,7 @@ OPERATIONAL = (
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "detection.pictures",
+    "caption.previews",
 )
 
 # These only say where an input is. What it holds is part of the identity instead.
@@ -64,8 +68,22 @@ _HEAD = ("model.objective", "model.width", "model.depth", "model.dropout")
 READ_BY: dict[str, tuple[str, ...]] = {
     PRETRAIN: (
         *("model.backbone", "model.imagenet_weights", *_HEAD, "init."),
-        *("data.", "train.", "optim.", "probe.", "svm.", "cluster.", "tracking."),
+        *(
+            "data.",
+            "train.",
+            "optim.",
+            "probe.",
+            "svm.",
+            "caption.previews",
+            "cluster.",
+            "tracking.",
+        ),
     ),
+    CAPTIONING: (
+        *("caption.beam", "caption.max_images", "train.precision", "train.device_batch_size"),
+        *("data.loader_workers", "data.cache_", "cluster.", "tracking."),
+    ),
+    IMPORT: ("model.backbone", *_HEAD, *_CROPS, "data.vocab_size", "data.max_tokens", "tracking."),
     "voc07": (*_EVERY_TRANSFER, *_CROPS, "svm."),
     **dict.fromkeys(CLASSIFICATION_TASKS, (*_TRAINED, *_CROPS, *_FROM_SHARDS, "data.fraction")),
     **dict.fromkeys(DETECTION_TASKS, (*_TRAINED, "detection.")),

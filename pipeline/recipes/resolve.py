@@ -53,7 +53,7 @@ def resolve(recipe: Recipe, overrides: Settings, task: str = PRETRAIN) -> Config
     for key in layers[-1].settings:
         if not key.removeprefix(own).startswith(keys.READ_BY[task]):
             log.warning("%s has no effect on %s.", key, task)
-    if task == PRETRAIN:
+    if task not in keys.TRANSFER_TASKS:
         return _validate([_select(layer, tuple(DEFAULTS)) for layer in layers])
     inherited = [_select(layer, keys.INHERITED) for layer in layers[:-1]]
     return _validate([*inherited, *(_select(layer, (own,)) for layer in layers), typed])
@@ -61,7 +61,7 @@ def resolve(recipe: Recipe, overrides: Settings, task: str = PRETRAIN) -> Config
 
 def as_recipe(config: Config, task: str, built_in: str) -> str:
     """YAML that resolves to the same config."""
-    prefix = "" if task == PRETRAIN else f"transfer.{task}."
+    prefix = f"transfer.{task}." if task in keys.TRANSFER_TASKS else ""
     settings = {prefix + key: value for key, value in keys.settings_of(config, task).items()}
     content = {"format_version": FORMAT_VERSION, "extends": built_in, **keys.nest(settings)}
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

@@ -9,6 +9,19 @@ train: {steps: 10, batch_size: 8, log_every: 1, checkpoint_every: 100, eval_ever
 optim: {name: adamw, lr: 0.002, backbone_lr: 0.001, weight_decay: 0.01, lookahead_steps: 0, warmup: 0.1}
 probe: {every: 5}
 
+caption: {beam: 2, max_images: 8, previews: 1}
+detection:
+  short_sides: [64]
+  test_short_side: 64
+  max_long_side: 96
+  precise_bn_batches: 2
+  pictures: 2
+  options:
+    - MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE=16
+    - MODEL.RPN.POST_NMS_TOPK_TRAIN=32
+    - MODEL.RPN.POST_NMS_TOPK_TEST=8
+    - TEST.DETECTIONS_PER_IMAGE=4
+
 transfer:
   imagenet: &classification
     train: {steps: 10, batch_size: 8}

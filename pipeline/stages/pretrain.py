@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from pipeline.captioning.previews import previews
 from pipeline.config import Config
 from pipeline.data.scenes.layouts import generate
 from pipeline.data.shards.manifest import DatasetFolder
@@ -140,6 +141,7 @@ def _work(
     if initial:
         start_from(initial, model)
     evaluations = [probe.evaluation(model.backbone, config, world)] if probe else []
+    evaluations += previews(model, pretraining.tokenizer, pretraining.val, config, run, world)
     progress = train(pretraining.task(evaluations), config, run, world)
     if world.leads:
         save_backbone(model.backbone.state_dict(), config.model.backbone, run.backbone)

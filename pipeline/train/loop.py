@@ -105,7 +105,7 @@ def _evaluate(
     with torch.no_grad():
         for evaluation in sorted(task.evaluations, key=lambda each: each.selects_by is None):
             if evaluation in due or progress.selection.exhausted:
-                scores |= evaluation.run()
+                scores |= evaluation.run(progress.step)
                 if evaluation.selects_by:
                     score = scores[evaluation.selects_by]
                     progress.selection.observe(progress.step, score, evaluation.patience)

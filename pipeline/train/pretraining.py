@@ -35,7 +35,10 @@ class Pretraining:
             self.model,
             self.batch,
             self.config.train.total_steps(len(self.corpus.train)),
-            [Evaluation(self.validate, self.config.train.eval_every), *more_evaluations],
+            [
+                Evaluation(lambda _: self.validate(), self.config.train.eval_every),
+                *more_evaluations,
+            ],
             self.model.undecayed(),
             self.train.prefetch,
         )

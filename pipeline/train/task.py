@@ -24,8 +24,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Evaluation:
-    run: Callable[[], Metrics]
-    """Called on every rank, in eval mode and without gradients. All return the same."""
+    run: Callable[[int], Metrics]
+    """Called with the step on every rank, in eval mode and without gradients. All agree."""
     every: int
     selects_by: str | None = None
     """The metric, higher being better, that picks the best checkpoint."""

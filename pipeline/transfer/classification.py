@@ -61,7 +61,7 @@ def classify(
         return stack_views(views, jitter=config.data.jitter > 0) | targets
 
     accuracy = Evaluation(
-        lambda: _accuracy(model, held_out, config, world), config.train.eval_every
+        lambda _: _accuracy(model, held_out, config, world), config.train.eval_every
     )
     steps = config.train.total_steps(len(corpus.train))
     progress = train(Task(model, batch, steps, [accuracy], (), images.prefetch), config, run, world)

@@ -39,7 +39,7 @@ class ProbeData:
         # Decoded now, so that a broken image ends the run at its start.
         batches = list(own_batches(self.files, cropped, world))
 
-        def run() -> Metrics:
+        def run(step: int) -> Metrics:
             features = all_features(backbone, batches, config, world)
             if not np.isfinite(features).all():
                 return {self.metric: 0.0}

@@ -1,0 +1,1 @@
+"""Generating captions, showing what they attend to, and scoring them."""
