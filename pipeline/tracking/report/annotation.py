@@ -1,0 +1,30 @@
+"""What the annotations behind a backbone would cost, by estimate."""
+
+from dataclasses import dataclass
+
+from pipeline.recipes.keys import PRETRAIN
+from pipeline.tracking.report.published import COCO_IMAGES, model_of
+from pipeline.tracking.report.runs import Run, number
+
+
+@dataclass(frozen=True)
+class AnnotationHours:
+    """Estimated hours of work to annotate all of COCO train2017.
+
+    The defaults are recalled from the paper and have not been checked against it.
+    """
+
+    one_caption: float = 1_300
+    five_captions: float = 6_500
+    labels: float = 11_100
+    masks: float = 30_000
+
+
+def hours_behind(run: Run, hours: AnnotationHours) -> float:
+    if run.task != PRETRAIN or model_of(run.record.settings).objective == "multilabel":
+        for_coco = hours.labels
+    else:
+        captions = min(5, number(run.record.settings, "data.captions_per_image") or 5)
+        further = (hours.five_captions - hours.one_caption) / 4
+        for_coco = hours.one_caption + (captions - 1) * further
+    return for_coco * (number(run.about, "train_images") or 0) / COCO_IMAGES

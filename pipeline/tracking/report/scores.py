@@ -1,0 +1,124 @@
+"""Which runs are alike, so that their scores may be averaged or compared, and their mean."""
+
+import json
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pipeline.recipes.keys import DEFAULTS, Settings, defining
+from pipeline.storage import fingerprint
+from pipeline.tracking.report.comparability import caveats
+from pipeline.tracking.report.document import Cell, counted
+from pipeline.tracking.report.runs import Run, number
+
+TASKS = {
+    "voc07": ("VOC07 classification", ("mAP",)),
+    "imagenet": ("ImageNet classification", ("top1",)),
+    "inaturalist": ("iNaturalist classification", ("top1",)),
+    "coco": ("COCO instance segmentation", ("box_AP", "mask_AP")),
+    "lvis": ("LVIS instance segmentation", ("box_AP", "mask_AP")),
+    "voc-det": ("VOC detection", ("box_AP", "box_AP50", "box_AP75")),
+    "captioning": ("Captioning", ("CIDEr", "BLEU4", "ROUGE_L")),
+}
+"""Each task's title and metrics."""
+
+_METRIC_TITLES = {
+    "top1": "top-1",
+    "BLEU4": "BLEU-4",
+    "ROUGE_L": "ROUGE-L",
+    "loss": "training loss",
+    "val_loss": "validation loss",
+    "probe_top1": "probe top-1",
+    "best_probe_top1": "best probe top-1",
+}
+_OF_THE_BACKBONE = ("model.backbone", "model.imagenet_weights")
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def metric_title(metric: str) -> str:
+    return _METRIC_TITLES.get(metric, metric.replace("_", " "))
+
+
+def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
+    groups: dict[Key, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(key(run), []).append(run)
+    return groups
+
+
+def settings_but_seed(run: Run, *ignored: str) -> Settings:
+    return {
+        k: v for k, v in defining(run.record.settings).items() if k not in ("train.seed", *ignored)
+    }
+
+
+def by_protocol(runs: Iterable[Run]) -> list[tuple[str, list[Run]]]:
+    """One task's runs in groups that differ in backbone and seed alone, each with a description."""
+
+    def protocol(run: Run) -> Settings:
+        return settings_but_seed(run, *_OF_THE_BACKBONE)
+
+    groups = list(
+        grouped(
+            runs, lambda run: fingerprint([run.record.inputs.get("data"), protocol(run)])
+        ).values()
+    )
+    firsts = [group[0] for group in groups]
+    other_data = len({str(run.record.inputs.get("data")) for run in firsts}) > 1
+    described = zip(groups, differences([protocol(run) for run in firsts]), strict=True)
+    return [
+        (", ".join(filter(None, [_data_in_words(group[0], other_data), settings])), group)
+        for group, settings in described
+    ]
+
+
+def differences(variants: Sequence[Settings]) -> list[str]:
+    """For each variant, its values of the keys on which they disagree."""
+    full = [DEFAULTS | settings for settings in variants]
+    keys = dict.fromkeys(key for settings in variants for key in settings)
+    differing = [key for key in keys if any(each.get(key) != full[0].get(key) for each in full)]
+    return [in_words({key: each.get(key) for key in differing}) for each in full]
+
+
+def in_words(settings: Settings) -> str:
+    return ", ".join(f"{key}={as_typed(value)}" for key, value in settings.items())
+
+
+def as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def mean_score(runs: Sequence[Run], metric: str) -> Cell:
+    """Of runs that are alike. The spread is the sample standard deviation."""
+    scores = {run: score for run in runs if (score := run.score(metric)) is not None}
+    if not scores:
+        return Cell(", ".join(sorted({"no score" if run.result else run.status for run in runs})))
+    mean, digits = statistics.fmean(scores.values()), 3 if metric.endswith("loss") else 1
+    spread = statistics.stdev(scores.values()) if len(scores) > 1 else None
+    details = [f"{len(scores)} of {len(runs)} runs"] if len(scores) < len(runs) else []
+    details = details or ([] if spread is None else [counted(len(runs), "run")])
+    if seen := max(number(run.about, "eval_images_seen_in_pretraining") or 0 for run in scores):
+        details.append(f"{counted(int(seen), 'image')} seen in pretraining")
+    return Cell(
+        text=f"{mean:.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}"),
+        detail=", ".join(details),
+        value=mean,
+        spread=spread,
+        by_run=tuple((run.name, score) for run, score in scores.items()),
+        caveats=tuple(dict.fromkeys(caveat for run in scores for caveat in caveats(run))),
+    )
+
+
+def with_best(cells: Sequence[Cell]) -> list[Cell]:
+    """Singles out the highest score, unless all are equal."""
+    values = {cell.value for cell in cells if cell.value is not None}
+    return [replace(cell, best=len(values) > 1 and cell.value == max(values)) for cell in cells]
+
+
+def _data_in_words(run: Run, with_identity: bool) -> str:
+    where = "generated scenes" if run.about.get("generated") else run.about.get("data", "its data")
+    identity = f" ({str(run.record.inputs.get('data'))[:8]})" if with_identity else ""
+    images = int(number(run.about, "eval_images") or 0)
+    return f"{counted(images, 'image')} of {where}{identity}"
