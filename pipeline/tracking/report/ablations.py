@@ -7,7 +7,15 @@ from dataclasses import replace
 from pipeline.recipes.keys import PRETRAIN, SWEEP
 from pipeline.tracking.report import published
 from pipeline.tracking.report.document import Cell, Column, Section, Table, counted
-from pipeline.tracking.report.published import PAPER, PROBES, Model, figure, model_of
+from pipeline.tracking.report.published import (
+    CAPTIONS,
+    PAPER,
+    PROBES,
+    Model,
+    captions_of,
+    figure,
+    model_of,
+)
 from pipeline.tracking.report.runs import Run, number
 from pipeline.tracking.report.scores import grouped, in_words
 from pipeline.tracking.report.variants import (
@@ -54,7 +62,7 @@ def _table(name: str, sweep: Run | None, trials: Sequence[Run], runs: Sequence[R
             cells = [_of_another_model(cell, model) for cell in cells]
         counterparts.append(model if _has_counterpart(variant[0]) else None)
         rows.append([_label(variant[0]), _seeds(variant), *cells])
-    for value, model in theirs.items():
+    for value, model in sorted(theirs.items()):
         if model not in counterparts:
             counterparts.append(model)
             label = Cell(in_words({f"model.{field}": value}))
@@ -70,7 +78,8 @@ def _table(name: str, sweep: Run | None, trials: Sequence[Run], runs: Sequence[R
 
 def _has_counterpart(trial: Run) -> bool:
     """The published figures are for all of the images and captions."""
-    return trial.task == PRETRAIN and not any(k.startswith("data.") for k in overrides_of(trial))
+    every_image = trial.record.settings.get("data.fraction", 1) == 1
+    return trial.task == PRETRAIN and every_image and captions_of(trial.record.settings) == CAPTIONS
 
 
 def _of_another_model(cell: Cell, model: Model) -> Cell:

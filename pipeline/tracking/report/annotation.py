@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.recipes.keys import PRETRAIN
-from pipeline.tracking.report.published import COCO_IMAGES, model_of
+from pipeline.tracking.report.published import CAPTIONS, COCO_IMAGES, captions_of, model_of
 from pipeline.tracking.report.runs import Run, number
 
 
@@ -24,7 +24,6 @@ def hours_behind(run: Run, hours: AnnotationHours) -> float:
     if run.task != PRETRAIN or model_of(run.record.settings).objective == "multilabel":
         for_coco = hours.labels
     else:
-        captions = min(5, number(run.record.settings, "data.captions_per_image") or 5)
-        further = (hours.five_captions - hours.one_caption) / 4
-        for_coco = hours.one_caption + (captions - 1) * further
+        further = (hours.five_captions - hours.one_caption) / (CAPTIONS - 1)
+        for_coco = hours.one_caption + (captions_of(run.record.settings) - 1) * further
     return for_coco * (number(run.about, "train_images") or 0) / COCO_IMAGES

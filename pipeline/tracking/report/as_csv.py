@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 
 from pipeline.tracking.report.document import Document, Table, one_line
@@ -10,12 +11,13 @@ FIELDS = (
     *("table", "row", "column", "source", "value", "spread", "detail"),
     *("runs", "values_by_run", "comparable", "caveats"),
 )
+# In many countries a spreadsheet splits fields at semicolons, so one can start there too.
+_FORMULA_START = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[=+@-])""")
 
 
 def as_csv(document: Document) -> str:
     text = io.StringIO()
-    # Text is quoted, so that a spreadsheet which splits at semicolons finds no field within it.
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer = csv.writer(text)
     writer.writerow(FIELDS)
     for part in (part for section in document.sections for part in section.parts):
         if isinstance(part, Table):
@@ -47,8 +49,4 @@ def _whole(text: str, detail: str) -> str:
 
 
 def _inert(field: str | float) -> str | float:
-    """A spreadsheet evaluates a field that starts with one of these signs, even a quoted one."""
-    if not isinstance(field, str):
-        return field
-    text = one_line(field)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return _FORMULA_START.sub("'", one_line(field)) if isinstance(field, str) else field

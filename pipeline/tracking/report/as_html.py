@@ -82,7 +82,10 @@ def _content(cell: Cell) -> str:
     why = escaped(f"Not comparable with the published figures: {'; '.join(cell.caveats)}")
     mark = f'<abbr title="{why}">{MARK}</abbr>' if cell.caveats else ""
     detail = f"<small>{escaped(cell.detail)}</small>" if cell.detail else ""
-    return escaped(cell.text) + mark + detail
+    if cell.bar is None:
+        return escaped(cell.text) + mark + detail
+    bar = f'<i style="--share:{cell.bar:.0%}"></i>'
+    return f'<div class="score">{bar}<span>{escaped(cell.text)}{mark}</span></div>{detail}'
 
 
 def _kind(column: Column) -> str:

@@ -1,6 +1,7 @@
 """Backbones against the six tasks and captioning."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pipeline.recipes.keys import PRETRAIN
 from pipeline.tracking.report import published
@@ -27,7 +28,7 @@ def backbones_section(runs: Sequence[Run]) -> Section:
         key=lambda group: group[0].about.get("backbone_kind") in _BASELINES,
     )
     # A trial with nothing but its probes is in its sweep's table.
-    backbones = [group for group in backbones if not all(map(_probes_a_trial, group))] or backbones
+    backbones = [each for each in backbones if not all(r.probed_trial for r in each)] or backbones
     starts = range(0, len(backbones) or 1, BACKBONES_PER_TABLE)
     tables = [
         _table(
@@ -37,7 +38,8 @@ def backbones_section(runs: Sequence[Run]) -> Section:
         for part, start in enumerate(starts, 1)
     ]
     introduction = (
-        "Scores in percent; higher is better. The scores of a row share their data and settings."
+        "Scores in percent; higher is better. The scores of a row share their data and settings;"
+        " several seeds give mean ± standard deviation."
         if backbones
         else 'No backbone has been measured yet. "virtex transfer" does that.'
     )
@@ -45,11 +47,15 @@ def backbones_section(runs: Sequence[Run]) -> Section:
 
 
 def _backbone(run: Run) -> tuple[str, str]:
-    return str(run.about.get("backbone_label")), str(run.record.inputs.get("backbone"))
+    inputs = run.record.inputs
+    identity = str(inputs.get("backbone", inputs.get("model")))  # captioning takes a whole model
+    return str(run.about.get("backbone_label")), identity + _initialisation(run)
 
 
-def _probes_a_trial(run: Run) -> bool:
-    return bool(run.source and run.source.sweep and run.about.get("parent_run") == run.source.name)
+def _initialisation(run: Run) -> str:
+    """The one setting that shapes a backbone and is no part of its identity."""
+    usual = run.record.settings.get("model.zero_init_residual", True)
+    return "" if usual or run.about.get("backbone_kind") != "random" else "no zero init"
 
 
 def _table(title: str, backbones: Sequence[Sequence[Run]]) -> Table:
@@ -69,17 +75,25 @@ def _table(title: str, backbones: Sequence[Sequence[Run]]) -> Table:
         for protocol, alike in by_protocol(of_task) or [("not run", [])]:
             for metric in metrics:
                 ours_by_backbone = ([run for run in group if run in alike] for group in backbones)
-                scores = with_best([mean_score(each, metric) for each in ours_by_backbone])
+                scores = _with_bars([mean_score(each, metric) for each in ours_by_backbone])
                 figures = [figure(each, task, metric) for each in quoted]
                 rows.append([Cell(name, protocol), Cell(metric_title(metric)), *scores, *figures])
     return Table(title, columns, rows)
+
+
+def _with_bars(scores: Sequence[Cell]) -> list[Cell]:
+    full = max([100, *(cell.value or 0 for cell in scores)])  # CIDEr can pass 100
+    return [
+        cell if cell.value is None else replace(cell, bar=max(0, cell.value) / full)
+        for cell in with_best(scores)
+    ]
 
 
 def _column(run: Run) -> Column:
     label, identity = _backbone(run)
     if run.source and run.source.task == PRETRAIN:
         return Column(label, detail=str(model_of(run.source.record.settings)))
-    details = [(run.source or run).record.settings.get("model.backbone")]
+    details = [(run.source or run).record.settings.get("model.backbone"), _initialisation(run)]
     if run.source:
         details.append(f"from {run.source.task}")
     elif run.about.get("backbone_kind") not in _BASELINES:

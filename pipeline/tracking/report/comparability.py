@@ -7,7 +7,7 @@ from pipeline.errors import first_few
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.keys import DEFAULTS, LENGTHS, PRETRAIN, defining, settings_of
 from pipeline.recipes.resolve import resolve
-from pipeline.tracking.report.published import IMAGES, PAPER, model_of
+from pipeline.tracking.report.published import CAPTIONS, IMAGES, PAPER, captions_of, model_of
 from pipeline.tracking.report.runs import Run, number
 
 GENERATED = "generated data"
@@ -17,9 +17,16 @@ _TOLERANCE = 0.02
 _ROLES = {"train_images": "training", "eval_images": "evaluation"}
 # These do not change the protocol, or are judged on their own.
 _FREE = (
-    *("train.seed", "train.precision", "data.fraction", "data.generated_scenes", *LENGTHS),
+    *("train.seed", "train.precision", *LENGTHS),
+    *("data.fraction", "data.captions_per_image", "data.generated_scenes"),
     *("model.objective", "model.backbone", "model.width", "model.depth", "model.imagenet_weights"),
 )
+# A frozen backbone gives the same features in batches of any size.
+_BATCHING = {
+    "voc07": ("train.batch_size", "train.device_batch_size"),
+    "imagenet": ("train.device_batch_size",),
+    "captioning": ("train.device_batch_size",),
+}
 
 
 def caveats(run: Run) -> tuple[str, ...]:
@@ -57,8 +64,11 @@ def _protocol(run: Run) -> list[str]:
     if record.recipe == "paper":
         ours, theirs = defining(record.settings), defining(settings_of(paper, run.task))
         changed = [k for k in DEFAULTS if ours.get(k, ...) != theirs.get(k, ...)]
-        if changed := [key for key in changed if not key.startswith(_FREE)]:
-            found.append(f"other values of {first_few(changed, 4)}")
+        free = (*_FREE, *_BATCHING.get(run.task, ()))
+        if changed := [key for key in changed if not key.startswith(free)]:
+            found.append(f"another setting of {first_few(changed, 4)}")
+    if captions_of(record.settings) < CAPTIONS:
+        found.append(f"fewer than {CAPTIONS} captions per image")
     return found
 
 

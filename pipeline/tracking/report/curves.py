@@ -7,13 +7,12 @@ from statistics import fmean
 from pipeline.errors import first_few
 from pipeline.recipes.keys import PRETRAIN
 from pipeline.runs.folder import Row
-from pipeline.tracking.report.document import Chart, Figure, Point, Section
+from pipeline.tracking.report.document import MOST_LINES, Chart, Figure, Point, Section
 from pipeline.tracking.report.runs import Run, number
 from pipeline.tracking.report.scores import TASKS, grouped, in_words, metric_title
 
 MOST_POINTS = 120
-MOST_RUNS = 10
-MOST_FIGURES = 16
+MOST_FIGURES = 20
 _METRICS = ("loss", "val_loss", "probe_mAP", "probe_top1", "top1")
 
 
@@ -42,20 +41,23 @@ def thinned(rows: Sequence[Row], metric: str) -> list[Point]:
 def _title(run: Run) -> str:
     if run.sweep:
         return f"Sweep {run.sweep}" + ("" if run.task == PRETRAIN else ": supervised baselines")
+    if trial := run.probed_trial:
+        return f"Sweep {trial.sweep}: {TASKS.get(run.task, [run.task])[0]}"
     return "Pretraining" if run.task == PRETRAIN else TASKS[run.task][0]
 
 
 def _place(run: Run) -> tuple[int, float]:
     """Pretraining, the tasks, and then the sweeps from the newest back."""
     order = [PRETRAIN, *TASKS]
-    return (len(order), -run.record.started) if run.sweep else (order.index(run.task), 0)
+    in_sweep = run.sweep or run.probed_trial
+    return (len(order), -run.record.started) if in_sweep else (order.index(run.task), 0)
 
 
 def _figure(title: str, runs: Sequence[Run]) -> Figure:
     # One seed of every variant says more than every seed of a few.
     repeats = grouped(runs, lambda run: _overrides(run, seed=False) or run.name)
     turn = {run: index for same in repeats.values() for index, run in enumerate(same)}
-    chosen = sorted(runs, key=lambda run: (turn[run], -run.record.started))[:MOST_RUNS]
+    chosen = sorted(runs, key=lambda run: (turn[run], -run.record.started))[:MOST_LINES]
     labels = grouped((run for run in runs if run in chosen), _label)
     series: dict[str, dict[str, list[Point]]] = {metric: {} for metric in _METRICS}
     notes = [f"{len(chosen)} of {len(runs)} runs; MLflow has all."] * (len(chosen) < len(runs))
@@ -71,11 +73,11 @@ def _figure(title: str, runs: Sequence[Run]) -> Figure:
 
 
 def _label(run: Run) -> str:
-    if run.task in TASKS and not run.sweep:
-        return str(run.about.get("backbone_label", run.name))
-    return _overrides(run, seed=True) or run.name
+    backbone = run.about.get("backbone_label") if run.task in TASKS else None
+    return _overrides(run, seed=True) or str(backbone or run.name)
 
 
 def _overrides(run: Run, seed: bool) -> str:
-    overrides = run.about["overrides"] if run.sweep else {}
+    trial = run.probed_trial or run
+    overrides = trial.about["overrides"] if trial.sweep else {}
     return in_words({k: v for k, v in overrides.items() if seed or k != "train.seed"})

@@ -10,6 +10,9 @@ from pipeline.errors import without_secrets
 MARK = "†"
 """Stands after a result that is not comparable with the published figures."""
 
+MOST_LINES = 10
+"""In one figure: as many as there are colours."""
+
 Source = Literal["label", "text", "measured", "estimate", "paper", "secondary source"]
 """Where a column's content is from. The labels of a row identify it."""
 
@@ -45,6 +48,8 @@ class Cell:
     caveats: tuple[str, ...] = ()
     """Why the value is not comparable with the published figures."""
     best: bool = False
+    bar: float | None = None
+    """The share of a bar beside the value that is filled."""
 
 
 @dataclass(frozen=True)

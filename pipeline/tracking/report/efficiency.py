@@ -8,6 +8,7 @@ from pipeline.storage import fingerprint
 from pipeline.tracking.report.annotation import AnnotationHours, hours_behind
 from pipeline.tracking.report.document import (
     MARK,
+    MOST_LINES,
     Cell,
     Chart,
     Column,
@@ -30,7 +31,7 @@ from pipeline.tracking.report.variants import (
     variants_of,
 )
 
-MOST_LINES = 10
+_HINT = '"virtex sweep data-efficiency" measures the score at several amounts of data.'
 _FRACTION, _CAPTIONS = "data.fraction", "data.captions_per_image"
 
 
@@ -47,7 +48,7 @@ def efficiency_section(runs: Sequence[Run], hours: AnnotationHours) -> Section:
     ]
     parts = [part for title, group in groups.items() for part in _parts(title, group, runs, hours)]
     if not parts:
-        return Section("Data efficiency", '"virtex sweep data-efficiency" fills this section.')
+        return Section("Data efficiency", _HINT)
     introduction = (
         f"Annotation hours are estimates, not measurements. They scale these figures for COCO's "
         f"{COCO_IMAGES:,} images by the images used: {hours.one_caption:,g} h for one caption "
@@ -84,6 +85,8 @@ def _parts(
     charts = [chart for measure in measures for chart in _charts(measure, variants, drawn, hours)]
     note = f"The first {len(drawn)} of the table's {len(lines)} lines." if drawn != lines else ""
     table = Table(f"{title}: images and hours", columns, rows)
+    if len(variants) == 1:
+        return [replace(table, note=f"One point makes no curve. {_HINT}")]
     return [Figure(title, charts, note), table] if charts else [table]
 
 
@@ -108,7 +111,7 @@ def _lines(variants: Sequence[Variant]) -> dict[str, list[int]]:
 
 def _line_name(run: Run) -> str:
     captions = number(run.record.settings, _CAPTIONS)
-    kind = f"{counted(int(captions), 'caption')} an image" if captions else "all captions"
+    kind = f"{counted(int(captions), 'caption')} per image" if captions else "all captions"
     others = {k: v for k, v in overrides_of(run).items() if k not in (_FRACTION, _CAPTIONS)}
     names = [kind if run.task == PRETRAIN else "supervised baseline", in_words(others)]
     return ", ".join(filter(None, names if run.sweep else [run.name, kind]))
@@ -130,7 +133,8 @@ def _charts(
                 by_hours.setdefault(name, []).append(replace(point, x=hours_behind(run, hours)))
     if not by_images:
         return []
-    title = measure.column.title + (f" {MARK}" if any(c.caveats for c in measure.cells) else "")
+    mark = MARK if any(cell.caveats for cell in measure.cells) else ""
+    title = f"{measure.column.title}{mark} {measure.column.detail}"
     most = max((_images(v[0]) for v in variants if v[0].task == PRETRAIN), default=0)
     masks = (f"masks for {most:,.0f} images", hours.masks * most / COCO_IMAGES) if most else None
     return [

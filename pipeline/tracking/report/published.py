@@ -54,7 +54,7 @@ SECONDARY: dict[str, Figures] = {
 }
 SECONDARY_PRETRAINING = "35–40 h on eight RTX 2080 Ti"
 
-COCO_IMAGES = 118_287
+COCO_IMAGES, CAPTIONS = 118_287, 5
 IMAGES = {
     "pretrain": {"train_images": COCO_IMAGES},
     "voc07": {"train_images": 5_011, "eval_images": 4_952},
@@ -74,6 +74,12 @@ def model_of(settings: Mapping[str, Any]) -> Model:
     if model.objective in _HEADLESS:
         return model._replace(depth=BEST.depth, width=BEST.width)
     return model
+
+
+def captions_of(settings: Mapping[str, Any]) -> int:
+    """How many of a COCO image's captions these settings use."""
+    limit = settings.get("data.captions_per_image")
+    return min(limit, CAPTIONS) if isinstance(limit, int) else CAPTIONS
 
 
 def ablation(field: str) -> dict[Any, Model]:

@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.errors import PipelineError
 from pipeline.runs.folder import Result, Row, RunFolder, RunRecord, all_runs
 from pipeline.runs.lease import looks_held
-from pipeline.storage import Location
+from pipeline.storage import Location, is_plain_name
 
 _DAMAGE = (PipelineError, ValueError, KeyError, TypeError, AttributeError, PermissionError)
 _READERS = 16  # object storage answers slowly, but many requests at once
@@ -52,6 +52,14 @@ class Run:
         is_trial = isinstance(self.about.get("overrides"), dict) and self.about.get("parent_run")
         return str(self.about["parent_run"]) if is_trial else None
 
+    @property
+    def probed_trial(self) -> Run | None:
+        """The trial for which a sweep started this run."""
+        trial = self.source
+        return (
+            trial if trial and trial.sweep and self.about.get("parent_run") == trial.name else None
+        )
+
     def score(self, metric: str) -> float | None:
         return number(self.result.get("metrics", {}), metric)
 
@@ -76,7 +84,7 @@ def read_runs(storage: Location, only: Collection[str] | None) -> tuple[list[Run
     def linked(run: Run, visited: tuple[str, ...]) -> Run:
         """A score depends on how its backbone was trained, even if that run was not asked for."""
         name = str(run.about.get("backbone_run", run.name))
-        if name in visited:
+        if name in visited or not is_plain_name(name):
             return run
         if name not in read and only is not None:
             read.update(_read_all([RunFolder(storage, name)]))

@@ -32,7 +32,6 @@ _METRIC_TITLES = {
     "probe_top1": "probe top-1",
     "best_probe_top1": "best probe top-1",
 }
-_OF_THE_BACKBONE = ("model.backbone", "model.imagenet_weights")
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -49,8 +48,11 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Ru
 
 
 def settings_but_seed(run: Run, *ignored: str) -> Settings:
+    """`ignored` are further keys, or sections with their dot."""
     return {
-        k: v for k, v in defining(run.record.settings).items() if k not in ("train.seed", *ignored)
+        k: v
+        for k, v in defining(run.record.settings).items()
+        if not {k, k.partition(".")[0] + "."} & {"train.seed", *ignored}
     }
 
 
@@ -58,15 +60,13 @@ def by_protocol(runs: Iterable[Run]) -> list[tuple[str, list[Run]]]:
     """One task's runs in groups that differ in backbone and seed alone, each with a description."""
 
     def protocol(run: Run) -> Settings:
-        return settings_but_seed(run, *_OF_THE_BACKBONE)
+        return settings_but_seed(run, "model.")
 
     groups = list(
-        grouped(
-            runs, lambda run: fingerprint([run.record.inputs.get("data"), protocol(run)])
-        ).values()
+        grouped(runs, lambda run: fingerprint([_data_identity(run), protocol(run)])).values()
     )
     firsts = [group[0] for group in groups]
-    other_data = len({str(run.record.inputs.get("data")) for run in firsts}) > 1
+    other_data = len({_data_identity(run) for run in firsts}) > 1
     described = zip(groups, differences([protocol(run) for run in firsts]), strict=True)
     return [
         (", ".join(filter(None, [_data_in_words(group[0], other_data), settings])), group)
@@ -90,15 +90,15 @@ def as_typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def mean_score(runs: Sequence[Run], metric: str) -> Cell:
-    """Of runs that are alike. The spread is the sample standard deviation."""
+def mean_score(runs: Sequence[Run], metric: str, expected: int = 1) -> Cell:
+    """Of runs that are alike. It says how many were scored, unless that is as `expected`."""
     scores = {run: score for run in runs if (score := run.score(metric)) is not None}
     if not scores:
         return Cell(", ".join(sorted({"no score" if run.result else run.status for run in runs})))
     mean, digits = statistics.fmean(scores.values()), 3 if metric.endswith("loss") else 1
     spread = statistics.stdev(scores.values()) if len(scores) > 1 else None
-    details = [f"{len(scores)} of {len(runs)} runs"] if len(scores) < len(runs) else []
-    details = details or ([] if spread is None else [counted(len(runs), "run")])
+    total = max(expected, len(runs))
+    details = [] if len(scores) == total == expected else [f"{len(scores)} of {total} runs"]
     if seen := max(number(run.about, "eval_images_seen_in_pretraining") or 0 for run in scores):
         details.append(f"{counted(int(seen), 'image')} seen in pretraining")
     return Cell(
@@ -117,8 +117,19 @@ def with_best(cells: Sequence[Cell]) -> list[Cell]:
     return [replace(cell, best=len(values) > 1 and cell.value == max(values)) for cell in cells]
 
 
+def _data_identity(run: Run) -> str:
+    """Captioning has no data of its own: it scores what its model's run validated on."""
+    trained_on = run.source.record.inputs if run.source else {}
+    validated_on = trained_on.get("val") or trained_on.get("train") or run.about.get("dataset")
+    return str(run.record.inputs.get("data", validated_on))
+
+
 def _data_in_words(run: Run, with_identity: bool) -> str:
-    where = "generated scenes" if run.about.get("generated") else run.about.get("data", "its data")
-    identity = f" ({str(run.record.inputs.get('data'))[:8]})" if with_identity else ""
+    where = (
+        "generated scenes"
+        if run.about.get("generated")
+        else run.about.get("data") or run.about.get("dataset")
+    )
+    identity = f" ({_data_identity(run)[:8]})" if with_identity else ""
     images = int(number(run.about, "eval_images") or 0)
-    return f"{counted(images, 'image')} of {where}{identity}"
+    return f"on {counted(images, 'image')} of {where}{identity}"

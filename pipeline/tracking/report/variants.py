@@ -55,7 +55,7 @@ def own_measures(variants: Sequence[Variant]) -> list[Measure]:
     """What pretraining measured as it went."""
     measures = []
     for metric in ("val_loss", "best_probe_mAP", "best_probe_top1"):
-        cells = [mean_score([r for r in v if r.task == PRETRAIN], metric) for v in variants]
+        cells = [mean_score([r for r in v if r.task == PRETRAIN], metric, len(v)) for v in variants]
         if any(cell.value is not None for cell in cells):
             title = metric_title(metric)
             column = Column(title[0].upper() + title[1:], detail="during pretraining")
@@ -71,6 +71,8 @@ def probe_measures(variants: Sequence[Variant], runs: Sequence[Run]) -> list[Mea
     for task, metric in PROBES:
         for protocol, alike in by_protocol(run for run in probes if run.task == task):
             of_variant = grouped(alike, lambda run: place[run.about["backbone_run"]])
-            cells = [mean_score(of_variant.get(i, []), metric) for i in range(len(variants))]
+            cells = [
+                mean_score(of_variant.get(i, []), metric, len(v)) for i, v in enumerate(variants)
+            ]
             measures.append(Measure(Column(PROBE_TITLES[task], detail=protocol), with_best(cells)))
     return measures
