@@ -72,7 +72,7 @@ def from_authors(tensors: Tensors, file: Location, objective: str | None = None)
     backbone = backbone_weights(tensors, file)
     head = {name: tensor for name, tensor in tensors.items() if not name.startswith(_BACKBONE)}
     architecture: Any = backbone.architecture
-    config = ModelConfig(architecture, _objective(head, objective, file))
+    config = ModelConfig(backbone=architecture, objective=_objective(head, objective, file))
     config, vocabulary = _sizes(head, config, file)
     with torch.device("meta"):  # nothing is allocated until the file is known to fit
         model = objective_named(config.objective)(config, vocabulary)
