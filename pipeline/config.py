@@ -5,7 +5,7 @@ change a recipe instead.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -37,6 +37,9 @@ class ModelConfig:
     backbone: Architecture = "resnet50"
     """A torchvision ResNet. In a transfer task it is the architecture of `random` and `imagenet`;
     other backbones bring their own."""
+    zero_init_residual: bool = True
+    """A new backbone's residual branches start at zero. Until they grow it sees the image only
+    through strided shortcuts, so very short runs do better without."""
     objective: str = "bicaptioning"
     """What is predicted from the image: `bicaptioning`, `forward`, `masked_lm`,
     `token_classification` or `multilabel`."""
@@ -213,10 +216,42 @@ class CaptionConfig:
 
 
 @dataclass(frozen=True)
+class DatasetsConfig:
+    captions: str | None = None
+    """A COCO root or captions JSON to shard and pretrain on, unless `data.dataset` is set."""
+    voc: str | None = None
+    """A `VOCdevkit`, for `voc07` and `voc-det` in studies, and for `voc07` after each trial."""
+    imagenet: str | None = None
+    """Class folders, for `imagenet` in studies and after each trial, and for supervised trials."""
+    inaturalist: str | None = None
+    """The root for `inaturalist` in studies."""
+    coco: str | None = None
+    """The root for `coco` in studies."""
+    lvis: str | None = None
+    """The root for `lvis` in studies."""
+    generated_scenes: Whole = 0
+    """When pretraining is on generated scenes, so many more stand in for each unset dataset."""
+
+
+Task = Literal["voc07", "imagenet", "inaturalist", "coco", "lvis", "voc-det"]
+
+
+@dataclass(frozen=True)
+class StudyConfig:
+    tasks: tuple[Task, ...] = get_args(Task)
+    """The tasks of a study, and the probes of a sweep. One without a dataset is left out."""
+    baselines: tuple[str, ...] = ("random",)
+    """Backbones that go through the same tasks: `random`, `imagenet`, runs or files."""
+
+
+@dataclass(frozen=True)
 class ClusterConfig:
     workers: Count | None = None
     """Unset: one per GPU of the cluster or, without GPUs, one per node; never more than the
     batch size."""
+    stage_workers: Count = 1
+    """In a sweep or a study, each run's workers where `cluster.workers` is unset; fewer if the
+    cluster or the batch is smaller."""
     cpus_per_worker: Count | None = None
     """CPUs reserved for each worker. Unset: none beside a GPU; otherwise one, or the node's (up to
     8) when `cluster.workers` is unset too."""
@@ -245,5 +280,7 @@ class Config:
     svm: SvmConfig = SvmConfig()
     detection: DetectionConfig = DetectionConfig()
     caption: CaptionConfig = CaptionConfig()
+    datasets: DatasetsConfig = DatasetsConfig()
+    study: StudyConfig = StudyConfig()
     cluster: ClusterConfig = ClusterConfig()
     tracking: TrackingConfig = TrackingConfig()

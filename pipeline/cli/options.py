@@ -57,14 +57,14 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
     return parse
 
 
-def compute_for(args: Namespace) -> Compute:
+def compute_for(args: Namespace, *, lone: bool = True) -> Compute:
     if args.local:
         from pipeline.stages.compute import LocalCompute
 
         return LocalCompute()
     from pipeline.cluster.compute import RayCompute
 
-    return RayCompute()
+    return RayCompute(lone)
 
 
 def config_for(args: Namespace, task: str, **settings: str) -> tuple[str, Config]:
@@ -74,10 +74,3 @@ def config_for(args: Namespace, task: str, **settings: str) -> tuple[str, Config
 
     recipe = read_recipe(args.recipe)
     return recipe.built_in, resolve(recipe, parse_overrides(args.settings) | settings, task)
-
-
-def metrics_in_words(metrics: dict[str, float | None]) -> str:
-    return ", ".join(
-        f"{name} {'n/a' if value is None else format(value, '.4g')}"
-        for name, value in metrics.items()
-    )

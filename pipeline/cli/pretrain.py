@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from pipeline.cli import options
+from pipeline.cli.printing import metrics_in_words
 from pipeline.tracking.address import how_to_open
 
 
@@ -27,7 +28,7 @@ def describe(result: dict[str, Any], args: Namespace) -> str:
     on = " on generated scenes" if result["generated"] else ""
     return (
         f"{result['name']} finished at step {result['step']}{on}: "
-        f"{options.metrics_in_words(result['metrics'])}\n"
+        f"{metrics_in_words(result['metrics'])}\n"
         f"Backbone (of step {result['backbone_step']}): {result['backbone']}\n"
         f"MLflow: {how_to_open(args.storage)}"
     )

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from pipeline.cli import options
+from pipeline.cli.printing import metrics_in_words
 from pipeline.recipes.keys import TRANSFER_TASKS
 from pipeline.storage import Location
 from pipeline.tracking.address import how_to_open
@@ -41,7 +42,7 @@ def run(args: Namespace) -> dict[str, Any]:
 def describe(result: dict[str, Any], args: Namespace) -> str:
     on = "generated scenes" if result["generated"] else result["data"]
     lines = [
-        f"{result['name']}: {options.metrics_in_words(result['metrics'])}",
+        f"{result['name']}: {metrics_in_words(result['metrics'])}",
         f"Backbone {result['backbone_label']}, scored on {result['eval_images']:,} images of {on}",
     ]
     if unscored := result.get("classes_without_positives"):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from pipeline.cluster.connection import connect
+from pipeline.cluster.connection import EMBEDDED, connect
 from pipeline.cluster.resources import Capacity, choose_placement
 from pipeline.config import Config
 from pipeline.errors import PipelineError, UsageError, explained_exhaustion
-from pipeline.stages.compute import Done, Item, Placement
+from pipeline.stages.compute import Compute, Done, Item, Placement
 from pipeline.storage import Location, explained_access
 
 if TYPE_CHECKING:
@@ -24,25 +27,24 @@ if TYPE_CHECKING:
 TASKS_IN_FLIGHT = 256
 
 
+@dataclass(frozen=True)
 class RayCompute:
+    lone: bool = True
+    """Whether a run has the cluster to itself, rather than being a trial or a stage."""
+
     def capacity(self) -> Capacity:
         connect()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return Capacity(nodes, ray._private.state.state.get_max_resources_from_cluster_config())
 
     def place(self, config: Config) -> Placement:
-        return choose_placement(config, self.capacity())
+        return choose_placement(config, self.capacity(), self.lone)
 
     def require_shared(self, storage: Location, *inputs: Location) -> None:
         connect()
-        here = ray.get_runtime_context().get_node_id()
-        others = [
-            node
-            for node in ray.nodes()
-            if node["Alive"] and node["NodeID"] != here and {"CPU", "GPU"} & set(node["Resources"])
-        ]
-        if not others:
+        if EMBEDDED in os.environ:
             return
+        working = [n for n in ray.nodes() if n["Alive"] and {"CPU", "GPU"} & set(n["Resources"])]
         token = storage / f".node-check-{uuid.uuid4().hex}"
         token.write_bytes(b"")
         try:
@@ -50,7 +52,7 @@ class RayCompute:
                 on_node(node["NodeID"], _require_visible).remote(
                     node["NodeManagerHostname"], token, inputs
                 )
-                for node in others
+                for node in working
             ]
             for check in checks:
                 unwrapped(check)
@@ -59,7 +61,7 @@ class RayCompute:
 
     def map(self, function: Callable[[Item], Done], items: Sequence[Item]) -> Iterator[Done]:
         connect()
-        task = ray.remote(num_cpus=1)(_guarded)
+        task = ray.remote(num_cpus=1, scheduling_strategy="DEFAULT")(_guarded)
         unsent, running = iter(items), list[Any]()
         while running := running + [
             task.remote(function, item) for item in islice(unsent, TASKS_IN_FLIGHT - len(running))
@@ -73,6 +75,24 @@ class RayCompute:
         from pipeline.cluster.training import run_workers  # sharding need not import torch
 
         return run_workers(work, placement, config)
+
+    def submit(self, stage: Callable[[Compute], Done]) -> Future[Done]:
+        connect()
+        environment = driver_environment()
+
+        def stage_driver() -> Done:
+            os.environ.update(environment)
+            return stage(self)
+
+        task = on_node(ray.get_runtime_context().get_node_id(), stage_driver)
+        future: Future[Done] = task.options(max_retries=0).remote().future()
+        return future
+
+
+def driver_environment() -> dict[str, str]:
+    """For processes that stand in for the driver. Not a runtime_env, which the dashboard shows."""
+    ours = ("MLFLOW_", "AWS_", "VIRTEX_", "HF_")
+    return {name: value for name, value in os.environ.items() if name.startswith(ours)}
 
 
 def on_node(node_id: str, function: Callable[..., Any]) -> Any:

@@ -1,5 +1,6 @@
 """How many workers a run gets, and whether the cluster can ever give them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -35,34 +36,41 @@ def needs(placement: Placement) -> dict[str, int]:
     return {name: amount for name, amount in wanted.items() if amount}
 
 
-def choose_placement(config: Config, capacity: Capacity) -> Placement:
+def choose_placement(config: Config, capacity: Capacity, lone: bool = True) -> Placement:
     cluster, batch_size = config.cluster, config.train.batch_size
-    limits = capacity.limits or {}
-    gpu = capacity.total("GPU") > 0 or limits.get("GPU", 0) > 0
     if cluster.workers and cluster.workers > batch_size:
         raise UsageError(
             f"cluster.workers is {cluster.workers}, more than the {batch_size} images of "
             "train.batch_size. Lower the one or raise the other."
         )
-    if gpu:
-        workers = cluster.workers or min(batch_size, max(1, capacity.total("GPU")))
-        placement = Placement(workers, True, cluster.cpus_per_worker or 0)
-    elif cluster.workers:
-        placement = Placement(cluster.workers, False, cluster.cpus_per_worker or 1)
+    wanted = cluster.workers or (None if lone else cluster.stage_workers)
+    if capacity.total("GPU") or (capacity.limits or {}).get("GPU"):
+        placement = Placement(wanted or capacity.total("GPU"), True, cluster.cpus_per_worker or 0)
+    elif wanted:
+        placement = Placement(wanted, False, cluster.cpus_per_worker or 1)
     else:  # threads share one model, so they are cheaper than a worker per core
         cpus = [int(node["CPU"]) for node in capacity.nodes if node.get("CPU", 0) >= 1] or [1]
         each = cluster.cpus_per_worker or min(*cpus, MOST_DEFAULT_CPUS)
-        placement = Placement(min(batch_size, len(cpus)), False, each, spread=True)
+        placement = Placement(len(cpus), False, each, spread=True)
 
-    room = sum(capacity.room_for(placement))
-    if cluster.autoscaling is None and capacity.limits:
-        room = max(room, min(int(limits.get(k, 0) // n) for k, n in needs(placement).items()))
-    if placement.workers > room and not cluster.autoscaling:
+    room = _room(placement, capacity, cluster.autoscaling)
+    workers = cluster.workers or max(1, int(min(placement.workers, batch_size, room)))
+    if workers > room:
         each_needs = " and ".join(f"{amount} {name}" for name, amount in needs(placement).items())
         raise UsageError(
-            f"cluster.workers is {placement.workers}, and the cluster has room for {room} with "
+            f"cluster.workers is {workers}, and the cluster has room for {room} with "
             f"{each_needs} each. Lower cluster.workers or cluster.cpus_per_worker, add nodes, or "
             "set cluster.autoscaling=true to wait for them."
         )
-    per_node = min(placement.workers, max(1, *capacity.room_for(placement)))
-    return replace(placement, per_node=per_node)
+    per_node = min(workers, max(1, *capacity.room_for(placement)))
+    return replace(placement, workers=workers, per_node=per_node, share=workers / room)
+
+
+def _room(placement: Placement, capacity: Capacity, autoscaling: bool | None) -> float:
+    """How many such workers the cluster can ever hold."""
+    if autoscaling:
+        return math.inf
+    present = sum(capacity.room_for(placement))
+    if autoscaling is None and (limits := capacity.limits):
+        return max(present, min(int(limits.get(k, 0) // n) for k, n in needs(placement).items()))
+    return present

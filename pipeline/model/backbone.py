@@ -7,9 +7,11 @@ from torch import Tensor, nn
 class Backbone(nn.Module):
     """Maps normalised images (batch, 3, H, W) to a grid (batch, channels, H/32, W/32)."""
 
-    def __init__(self, architecture: str) -> None:
+    def __init__(self, architecture: str, zero_init_residual: bool = True) -> None:
         super().__init__()
-        resnet = torchvision.models.get_model(architecture, zero_init_residual=True, num_classes=1)
+        resnet = torchvision.models.get_model(
+            architecture, zero_init_residual=zero_init_residual, num_classes=1
+        )
         self.architecture = architecture
         self.channels: int = resnet.fc.in_features
         for name, stage in resnet.named_children():

@@ -32,7 +32,7 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
     """`config` gives the architecture of `random` and `imagenet`, and the seed of `random`."""
     architecture = config.model.backbone
     if name == "random":
-        load = partial(_random, architecture, config.train.seed)
+        load = partial(_random, config.model, config.train.seed)
         return BackboneSource("random", name, f"random {architecture}", architecture, load)
     if name == "imagenet":
         return _from_hub(config.model)
@@ -67,10 +67,11 @@ def _read(file: Location) -> BackboneWeights:
     return backbone_weights(read_tensors(file.read_bytes(), file), file)
 
 
-def _random(architecture: str, seed: int) -> BackboneWeights:
+def _random(model: ModelConfig, seed: int) -> BackboneWeights:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed_for("weights", seed))
-        return BackboneWeights(architecture, Backbone(architecture).state_dict())
+        fresh = Backbone(model.backbone, model.zero_init_residual)
+    return BackboneWeights(model.backbone, fresh.state_dict())
 
 
 def _from_hub(model: ModelConfig) -> BackboneSource:

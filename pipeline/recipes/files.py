@@ -35,7 +35,7 @@ def read_recipe(name: str, beside: Location | None = None, chain: tuple[str, ...
     file = _find(name, beside)
     if str(file) in chain:
         raise UsageError(f'Recipe {file} extends itself. Point its "extends" at a built-in recipe.')
-    content = _parse(file)
+    content = parse_yaml(file)
     version, parent = content.pop("format_version", FORMAT_VERSION), content.pop("extends", None)
     if version != FORMAT_VERSION:
         raise UsageError(f"{file} has format_version {version}. Upgrade virtex-pipeline.")
@@ -78,14 +78,14 @@ class _NoRepeatsLoader(yaml.SafeLoader):
         return node
 
 
-def _parse(file: Location) -> dict[str, Any]:
+def parse_yaml(file: Location, first_line: str = "extends: demo") -> dict[str, Any]:
     try:
         content = yaml.load(file.read_bytes(), _NoRepeatsLoader)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{file}{line}: {error.problem}. Mend the YAML there.") from error
     except yaml.YAMLError as error:
-        raise UsageError(f"{file} is not UTF-8 text. Save the recipe as UTF-8 YAML.") from error
+        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8 YAML.") from error
     if not isinstance(content, dict):
-        raise UsageError(f'{file} is not a recipe. Write YAML keys, starting with "extends: demo".')
+        raise UsageError(f'{file} holds no YAML keys. Start it with "{first_line}".')
     return content

@@ -35,12 +35,13 @@ OPERATIONAL = (
 )
 
 # These only say where an input is. What it holds is part of the identity instead.
-POINTERS = ("data.dataset", "data.val_split", "probe.data", "init.")
+POINTERS = ("data.dataset", "data.val_split", "probe.data", "init.", "datasets.", "study.")
 
 # What a transfer task takes from the top of a recipe. The rest there describes pretraining.
 INHERITED = (
     *OPERATIONAL,
     "model.backbone",
+    "model.zero_init_residual",
     "model.imagenet_weights",
     "data.image_size",
     "train.seed",
@@ -53,6 +54,7 @@ _EVERY_TRANSFER = (
     "cluster.",
     "tracking.",
     "model.backbone",
+    "model.zero_init_residual",
     "model.imagenet_weights",
     "data.loader_workers",
     "train.seed",
@@ -67,7 +69,7 @@ _HEAD = ("model.objective", "model.width", "model.depth", "model.dropout")
 
 READ_BY: dict[str, tuple[str, ...]] = {
     PRETRAIN: (
-        *("model.backbone", "model.imagenet_weights", *_HEAD, "init."),
+        *("model.", "init.", "datasets.captions"),
         *(
             "data.",
             "train.",
@@ -88,6 +90,7 @@ READ_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(CLASSIFICATION_TASKS, (*_TRAINED, *_CROPS, *_FROM_SHARDS, "data.fraction")),
     **dict.fromkeys(DETECTION_TASKS, (*_TRAINED, "detection.")),
 }
+READ_BY[SWEEP] = READ_BY[PRETRAIN]
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:

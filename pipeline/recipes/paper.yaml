@@ -6,9 +6,13 @@
 # L 1, H 1024, 500,000 steps of 256 images, SGD inside Lookahead.
 # The paper reports 88.3 VOC07 mAP and 53.2 ImageNet top-1 for that model.
 
+cluster: {stage_workers: 8}
+study: {baselines: [random, imagenet]}
+
 transfer:
   voc07:
     data: {eval_crop: 0.875}
+    cluster: {stage_workers: 1}
 
   imagenet:
     data: &classification_data {eval_crop: 0.875, min_crop_area: 0.08, jitter: 0}

@@ -16,12 +16,13 @@ from pipeline.recipes.keys import DEFAULTS, PRETRAIN, Settings
 
 log = logging.getLogger(__name__)
 
-_COMMAND_LINE = "the command line"
+COMMAND_LINE = "the command line"
 _KNOWN = [
     *DEFAULTS,
     *(f"transfer.{task}.{key}" for task in keys.TRANSFER_TASKS for key in DEFAULTS),
 ]
 _SECTIONS = {key[: dot.start()] for key in _KNOWN for dot in re.finditer(r"\.", key)}
+_SWITCHES = {"cluster.autoscaling", *(k for k, v in DEFAULTS.items() if isinstance(v, bool))}
 # Inside a tuple, because pydantic takes no config for a bare dataclass.
 _VALIDATOR = TypeAdapter(
     tuple[Config], config=ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -29,16 +30,16 @@ _VALIDATOR = TypeAdapter(
 
 
 def parse_overrides(arguments: Iterable[str]) -> Settings:
-    """Values stay text, for the key's type to interpret, except `null` and `[lists]`."""
+    """Values stay text, for the key's type to interpret, except `null` and lists."""
     settings: Settings = {}
     for argument in arguments:
         key, equals, text = (part.strip() for part in argument.partition("="))
         if not equals or not key:
             raise UsageError(f'"{argument}" is not a setting. Write key=value, as train.steps=100.')
         settings[key] = None if text.lower() in ("null", "none") else text
-        if text.startswith("[") and isinstance(DEFAULTS.get(_within_task(key)), list):
+        if isinstance(DEFAULTS.get(_within_task(key)), list):
             try:
-                settings[key] = yaml.safe_load(text)
+                settings[key] = yaml.safe_load(text if text.startswith("[") else f"[{text}]")
             except yaml.YAMLError as error:
                 raise UsageError(f"{key}: {text} is not a list. Write it as [1, 2].") from error
     return settings
@@ -46,17 +47,29 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
 
 def resolve(recipe: Recipe, overrides: Settings, task: str = PRETRAIN) -> Config:
     """A plain key on the command line goes to the task at hand, whichever that is."""
-    command_line = Layer(_COMMAND_LINE, overrides)
+    command_line = Layer(COMMAND_LINE, overrides)
     layers = [_with_known_keys(layer) for layer in (*recipe.layers, command_line)]
-    typed = Layer(_COMMAND_LINE, {k: v for k, v in layers[-1].settings.items() if k in DEFAULTS})
+    typed = Layer(COMMAND_LINE, {k: v for k, v in layers[-1].settings.items() if k in DEFAULTS})
     own = f"transfer.{task}."
     for key in layers[-1].settings:
         if not key.removeprefix(own).startswith(keys.READ_BY[task]):
             log.warning("%s has no effect on %s.", key, task)
     if task not in keys.TRANSFER_TASKS:
         return _validate([_select(layer, tuple(DEFAULTS)) for layer in layers])
-    inherited = [_select(layer, keys.INHERITED) for layer in layers[:-1]]
-    return _validate([*inherited, *(_select(layer, (own,)) for layer in layers), typed])
+    # A later layer wins; within a layer, the task's own section does.
+    parts = [_select(layer, part) for layer in layers[:-1] for part in (keys.INHERITED, (own,))]
+    return _validate([*parts, _select(layers[-1], (own,)), typed])
+
+
+def with_layer(recipe: Recipe, origin: str, settings: Settings) -> Recipe:
+    """For commands that run several tasks: the settings count as if a recipe held them."""
+    layer = _with_known_keys(Layer(origin, settings))
+    for key in layer.settings:
+        if key.startswith("transfer.") and not _within_task(key).startswith(
+            keys.READ_BY[task := key.split(".")[1]]
+        ):
+            log.warning("%s has no effect on %s.", key, task)
+    return Recipe(recipe.built_in, (*recipe.layers, layer))
 
 
 def as_recipe(config: Config, task: str, built_in: str) -> str:
@@ -104,7 +117,7 @@ def _validate(layers: Sequence[Layer]) -> Config:
         merged |= (dict.fromkeys(keys.LENGTHS) if lengths else {}) | settings
         written_as |= {_within_task(key): f"{key} in {layer.origin}" for key in layer.settings}
     for key, value in merged.items():
-        if isinstance(value, bool) and key not in ("train.compile", "cluster.autoscaling"):
+        if isinstance(value, bool) and key not in _SWITCHES:
             raise UsageError(
                 f"{written_as[key]} cannot be {str(value).lower()}. See docs/config.md."
             )

@@ -8,6 +8,9 @@ data: {image_size: 64, generated_scenes: 64}
 train: {steps: 10, batch_size: 8, log_every: 1, checkpoint_every: 100, eval_every: 100}
 optim: {name: adamw, lr: 0.002, backbone_lr: 0.001, weight_decay: 0.01, lookahead_steps: 0, warmup: 0.1}
 probe: {every: 5}
+cluster: {stage_workers: 1}
+datasets: {generated_scenes: 24}
+study: {baselines: [random]}
 
 caption: {beam: 2, max_images: 8, previews: 1}
 detection:

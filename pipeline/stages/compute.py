@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -31,6 +32,8 @@ class Placement:
     spread: bool = False
     per_node: int = 1
     """The most workers that one node may get."""
+    share: float = 1.0
+    """How much of the cluster they take."""
 
 
 class Compute(Protocol):
@@ -47,6 +50,9 @@ class Compute(Protocol):
         self, work: Callable[[World], Outcome], placement: Placement, config: Config
     ) -> Outcome:
         """Runs `work` on every worker, and returns the leader's outcome."""
+
+    def submit(self, stage: Callable[[Compute], Done]) -> Future[Done]:
+        """Runs a stage's driver beside this one. It holds no resources of its own."""
 
 
 class LocalCompute:
@@ -72,3 +78,8 @@ class LocalCompute:
         from pipeline.train.world import World
 
         return work(World.alone())
+
+    def submit(self, stage: Callable[[Compute], Done]) -> Future[Done]:
+        future: Future[Done] = Future()
+        future.set_result(stage(self))
+        return future

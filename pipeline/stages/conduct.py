@@ -24,6 +24,7 @@ from pipeline.stages.compute import Compute, Placement, WorkerLostError
 from pipeline.storage import Location
 from pipeline.tracking.tracker import Tracker
 from pipeline.train.checkpoints import Checkpoints
+from pipeline.train.heap import keep_freed_memory
 from pipeline.train.precision import choose_precision
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
@@ -196,6 +197,8 @@ def _on_worker(work: Work, run: RunFolder, config: Config, world: World) -> Outc
     if not run.config.is_file():  # a node that an autoscaler added after the check
         raise UsageError(f"Node {world.node} cannot see {run.storage}. Use shared --storage.")
     started = time.monotonic()
+    if world.device.type == "cpu":
+        keep_freed_memory()
     precision = choose_precision(config.train.precision, world.device)
     try:
         with explained_exhaustion():

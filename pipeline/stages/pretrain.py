@@ -8,10 +8,7 @@ from typing import Any
 
 from pipeline.captioning.previews import previews
 from pipeline.config import Config
-from pipeline.data.scenes.layouts import generate
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.writing import ShardOptions
-from pipeline.data.sources.coco import coco_splits
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.errors import UsageError
 from pipeline.model.objectives import objective_named
@@ -19,10 +16,10 @@ from pipeline.model.weight_files import BackboneWeights
 from pipeline.model.weights import save_backbone, save_model
 from pipeline.recipes.keys import PRETRAIN
 from pipeline.runs.folder import Result, RunFolder, named_run
-from pipeline.stages.compute import Compute, LocalCompute, Placement
+from pipeline.stages.compute import Compute, Placement
 from pipeline.stages.conduct import Experiment, Work, about_backbone, conduct
 from pipeline.stages.fit import require_batch_statistics, require_cache
-from pipeline.stages.shard import shard
+from pipeline.stages.inputs import find_captions
 from pipeline.stages.warm_start import WarmStart, find_warm_start, start_from
 from pipeline.storage import Location, require_writable
 from pipeline.train.corpus import Corpus, open_corpus, splits_used, train_tokenizer
@@ -51,26 +48,10 @@ def pretrain(
     named = named_run(storage, name) if name else None
     objective_named(config.model.objective)
     require_writable(storage)
-    dataset = dataset_for(config, storage)
-    identities = {name: split.identity for name, split in dataset.require_splits().items()}
-    plan = plan_pretraining(recipe, config, dataset, identities)
+    captions = find_captions(config, storage)
+    plan = plan_pretraining(recipe, config, captions.dataset, captions.identities)
+    captions.shard(compute)
     return run_pretraining(plan, named or RunFolder(storage, plan.experiment.default_name), compute)
-
-
-def dataset_for(config: Config, storage: Location) -> DatasetFolder:
-    if config.data.dataset:
-        return DatasetFolder(storage, config.data.dataset)
-    if not config.data.generated_scenes:
-        raise UsageError(
-            "This recipe needs a dataset. Make one with `virtex shard SOURCE --name DATASET`, "
-            "and pass --data DATASET."
-        )
-    log.info("No --data was given, so this run is on generated scenes.")
-    root = generate(storage, "coco", config.data.generated_scenes)
-    dataset = DatasetFolder(storage, root.name)
-    # In this process, which is quicker than Ray's start.
-    shard(dataset, coco_splits(root), ShardOptions(), LocalCompute(), wait=True)
-    return dataset
 
 
 def plan_pretraining(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -79,6 +80,12 @@ class ClassificationData(TaskData):
         identity = fingerprint([split.identity for split in self.splits])
         train, val = (len(split.read().samples) for split in self.splits)
         self.survey = Survey(identity, train, val)
+
+    def for_task(self, task: str) -> "ClassificationData":
+        """The same images, under the other classification protocol."""
+        other = copy(self)
+        other.task = task
+        return other
 
     def dataset(self, storage: Location) -> DatasetFolder:
         """Named by its content, so that every run on these images shares the shards."""

@@ -19,6 +19,7 @@ VALUES_PER_REQUEST = 100
 # MLflow itself says how far it has come, in this metric, so no second record can disagree.
 _CURSOR = "step"
 _UID = "virtex.uid"
+_LINKS = {"backbone_run": "virtex.pretraining_run_id", "parent_run": "mlflow.parentRunId"}
 
 
 class Mirror:
@@ -36,6 +37,7 @@ class Mirror:
         self._pictures: set[str] | None = None
         alive()
         self._describe(stored.data.params)
+        self._link()
 
     def catch_up(self) -> int:
         """Returns how many rows the run has."""
@@ -70,6 +72,7 @@ class Mirror:
 
     def finish(self, result: Result) -> None:
         self.catch_up()
+        self._link()  # a parent may have reached MLflow after its child
         per_class = {f"AP/{name}": ap for name, ap in result.get("per_class_AP", {}).items()}
         self._log_scores(self.id, self._logged, result["metrics"] | per_class, result["step"])
         about = self.record.about
@@ -104,6 +107,11 @@ class Mirror:
         record = RunFolder(self.run.storage, name).record() if name else None
         return self._find(record) if record else None
 
+    def _link(self) -> None:
+        for key, tag in _LINKS.items():
+            if other := self._id_of(self.record.about.get(key)):
+                self.client.set_tag(self.id, tag, other)
+
     def _describe(self, logged: Mapping[str, str]) -> None:
         """A parameter cannot be changed, so what a resume may change is a tag as well."""
         from mlflow.entities import Param, RunTag
@@ -115,8 +123,6 @@ class Mirror:
             "virtex.task": record.task,
             "virtex.folder": str(self.run.location),
             "virtex.code_version": record.code_version,
-            "virtex.pretraining_run_id": self._id_of(record.about.get("backbone_run")),
-            "mlflow.parentRunId": self._id_of(record.about.get("parent_run")),
         }
         self.client.log_batch(
             self.id,

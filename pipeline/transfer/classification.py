@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -79,12 +80,13 @@ def _accuracy(model: Classifier, reader: Reader, config: Config, world: World) -
     own, size = world.share_of(len(reader.subset)), config.train.device_batch_size
     chunks = [own[start : start + size] for start in range(0, len(own), size)]
     precision = choose_precision(config.train.precision, world.device)
-    hits = torch.zeros(2, dtype=torch.int64, device=world.device)
+    sums = torch.zeros(3, dtype=torch.float64, device=world.device)
     for batch in load_ahead(build, chunks, world, config.data.loader_workers):
         batch = to_device(batch, world.device)
         with precision.autocast():
             logits = model.logits(batch)
         right = logits.topk(min(5, logits.shape[1])).indices == batch["labels"][:, None]
-        hits += torch.stack([right[:, 0].sum(), right.sum()])
-    top1, top5 = map(sum, zip(*world.gather(hits.tolist()), strict=True))
-    return {"top1": 100 * top1 / len(reader.subset), "top5": 100 * top5 / len(reader.subset)}
+        loss = F.cross_entropy(logits.float(), batch["labels"], reduction="sum")
+        sums += torch.stack([100 * right[:, 0].sum(), 100 * right.sum(), loss])
+    means = np.sum(world.gather(sums.tolist()), axis=0) / len(reader.subset)
+    return dict(zip(("top1", "top5", "val_loss"), means.tolist(), strict=True))

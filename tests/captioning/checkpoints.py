@@ -56,3 +56,11 @@ def authors_model(objective, tokens=60, *, depth=2, width=WIDTH):
 def save_checkpoint(model, path):
     torch.save({"model": model.state_dict(), "iteration": 0}, path)
     return path
+
+
+def import_random(virtex, folder, name, objective="bicaptioning", *, tokenizer=True):
+    checkpoint = save_checkpoint(authors_model(objective), folder / f"{name}.pth")
+    (folder / "tokens.model").write_bytes(scene_tokenizer().model)
+    given = ("--tokenizer", folder / "tokens.model") if tokenizer else ()
+    arguments = ("--name", name, "--objective", objective, "data.image_size=64", "--json")
+    return virtex("import", checkpoint, *given, *arguments).json

@@ -84,9 +84,9 @@ class Scene:
         return [
             f"A {left} on the left and a {right} on the right.",
             f"A {left} to the left of a {right}.",
-            f"A {right} to the right of a {left}.",
+            f"A {left} next to a {right}.",
             f"On the left a {left} and on the right a {right}.",
-            f"A {right} with a {left} on its left.",
+            f"A {left} with a {right} on its right.",
         ]
 
 
@@ -98,11 +98,13 @@ def scene(stream: str, number: int, label: int | None = None) -> Scene:
     def thing(label: int, left: float, right: float, radii: tuple[int, int]) -> Thing:
         radius = random.uniform(*radii)
         x = random.uniform(left + radius, right - radius)
-        return Thing(label, x, random.uniform(radius + 4, SIDE - radius - 4), radius)
+        return Thing(label, x, random.uniform(radius + 14, SIDE - radius - 14), radius)
 
     first, second = random.choice(len(CLASSES), 2, replace=False).tolist()
     if label is not None or random.random() < 0.5:
-        return Scene((thing(first if label is None else label, 4, SIDE - 4, (16, 26)),), background)
+        return Scene(
+            (thing(first if label is None else label, 14, SIDE - 14, (22, 28)),), background
+        )
     middle = SIDE / 2
-    pair = thing(first, 2, middle - 1, (16, 22)), thing(second, middle + 1, SIDE - 2, (16, 22))
+    pair = thing(first, 2, middle - 1, (19, 22)), thing(second, middle + 1, SIDE - 2, (19, 22))
     return Scene(pair, background)

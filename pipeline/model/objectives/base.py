@@ -36,7 +36,7 @@ class Objective(nn.Module, ABC):
 
     def __init__(self, model: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.backbone = Backbone(model.backbone)
+        self.backbone = Backbone(model.backbone, model.zero_init_residual)
         self.vocabulary = vocabulary
 
     @abstractmethod

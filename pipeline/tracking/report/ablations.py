@@ -108,4 +108,6 @@ def _note(sweep: Run | None, trials: Sequence[Run], field: str) -> str:
         notes.append(f"The paper varies the {field} of this model: {published.ABLATIONS[field]}.")
     if len({model_of(run.record.settings).objective for run in trials if run.task == PRETRAIN}) > 1:
         notes.append("Each objective has its own loss, so the losses do not rank them.")
+    elif any(key.startswith("data.") for run in trials for key in overrides_of(run)):
+        notes.append("A trial learns its tokenizer from its own captions, which shifts its loss.")
     return " ".join(notes)

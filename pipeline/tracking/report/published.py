@@ -69,8 +69,7 @@ IMAGES = {
 
 def model_of(settings: Mapping[str, Any]) -> Model:
     """An objective without a decoder ignores width and depth, so the paper's stand for them."""
-    given: dict[str, Any] = {field: settings.get(f"model.{field}") for field in Model._fields}
-    model = Model(**{k: v for k, v in given.items() if isinstance(v, str | int)})
+    model = Model(*(settings.get(f"model.{k}", usual) for k, usual in BASE._asdict().items()))
     if model.objective in _HEADLESS:
         return model._replace(depth=BEST.depth, width=BEST.width)
     return model

@@ -34,6 +34,9 @@ def require_libraries(task: str) -> None:
     logging.root.handlers[:] = handlers  # importing lvis configures everyone's logging
     logging.getLogger("lvis").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
+    from detectron2.utils.file_io import PathManager
+
+    PathManager.set_logging(False)  # iopath 0.1.9 prints a traceback at the first file it opens
 
 
 @contextmanager
