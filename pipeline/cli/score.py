@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from pipeline.cli import options
+from pipeline.cli.printing import metrics_in_words
 from pipeline.storage import Location
 
 
@@ -23,4 +23,4 @@ def describe(result: dict[str, Any], args: Namespace) -> str:
     counts = f"Images scored: {result['images']:,}"
     for kind in ("missing", "unknown"):
         counts += f", {kind}: {len(result[kind]):,}" if result[kind] else ""
-    return f"{options.metrics_in_words(result['metrics'])}\n{counts}"
+    return f"{metrics_in_words(result['metrics'])}\n{counts}"

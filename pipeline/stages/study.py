@@ -7,7 +7,7 @@ from pipeline.errors import UsageError
 from pipeline.recipes.files import Recipe
 from pipeline.runs.lease import lease
 from pipeline.runs.studies import StudyFolder
-from pipeline.stages.compute import Compute
+from pipeline.stages.compute import Compute, Placement
 from pipeline.stages.graph import (
     CACHED,
     DONE,
@@ -61,7 +61,7 @@ def study(
 
 def _shares(stages: Sequence[Stage], compute: Compute) -> dict[str, float]:
     """Refuses a stage that the cluster can never hold."""
-    placements = {}
+    placements: dict[str, Placement] = {}
     for stage in stages:
         try:
             placements |= {stage.name: compute.place(stage.config)} if stage.config else {}

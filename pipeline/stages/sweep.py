@@ -9,7 +9,7 @@ from pipeline.recipes.files import Recipe
 from pipeline.recipes.keys import SWEEP, Settings
 from pipeline.recipes.resolve import COMMAND_LINE, resolve, with_layer
 from pipeline.recipes.sweeps import Asha, Sweep
-from pipeline.runs.folder import RunFolder, named_run
+from pipeline.runs.folder import Result, RunFolder, named_run
 from pipeline.runs.lease import lease
 from pipeline.stages.compute import Compute, LocalCompute
 from pipeline.stages.conduct import Experiment, open_run, stored_result
@@ -68,7 +68,8 @@ def sweep(
             raise
         listed = _listed(trials, {trial.run.name: errors[trial.run.name] for trial in unfinished})
         failed = sum(trial["status"] == FAILED for trial in listed)
-        result = {"name": run.name, "task": SWEEP, "step": 0, "metrics": {}, "failed": failed}
+        result: Result = {"name": run.name, "task": SWEEP, "step": 0, "metrics": {}}
+        result["failed"] = failed
         run_id = tracker.end("FAILED" if failed else "FINISHED", result)
         result |= {"trials": listed, "mlflow_run_id": run_id}
         return result if failed else run.write_result(result)
