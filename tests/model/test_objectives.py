@@ -1,0 +1,135 @@
+"""Each loss against a plain computation: torch's own decoder layers, one caption at a time."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from pipeline.config import ModelConfig
+from pipeline.data.tokenizer import EOS, MASK, SOS, UNKNOWN
+from pipeline.model.objectives import OBJECTIVES
+from pipeline.model.objectives.base import Example, Vocabulary
+from pipeline.model.packing import IGNORED
+
+CAPTIONS = [[SOS, 5, 9, UNKNOWN, 5, 7, 11, 12, 13, 6, EOS], [SOS, 8, EOS], [SOS, 4, 4, 19, EOS]]
+CATEGORIES = [[0], [1, 3], [0, 1, 2]]
+FEATURES = torch.randn(3, 512, 2, 2, generator=torch.Generator().manual_seed(0))
+
+
+def build(objective):
+    torch.manual_seed(0)
+    config = ModelConfig("resnet18", objective=objective, width=128, depth=2)
+    model = OBJECTIVES[objective](config, Vocabulary(20, 12, 4)).eval().requires_grad_(False)
+    for weight in model.head.parameters():  # so that the directions differ, and biases count
+        weight += 0.1 * torch.randn_like(weight)
+    return model
+
+
+def examples(captions=CAPTIONS):
+    return [
+        Example(tokens, np.random.default_rng(n), CATEGORIES[n % 3])
+        for n, tokens in enumerate(captions)
+    ]
+
+
+def loss_of(model, bucketed):
+    targets = model.targets(examples(), bucketed=bucketed)
+    return float(sum(model.losses(FEATURES, targets).values()) / targets["count"])
+
+
+def stock_layer(ours):
+    layer = nn.TransformerDecoderLayer(128, 2, 512, activation="gelu").eval()
+    layer.self_attn.out_proj, layer.multihead_attn.out_proj = ours.self_out, ours.grid_out
+    for kind in ("weight", "bias"):
+        setattr(layer.self_attn, f"in_proj_{kind}", getattr(ours.self_qkv, kind))
+        joined = torch.cat([getattr(ours.grid_query, kind), getattr(ours.grid_key_value, kind)])
+        setattr(layer.multihead_attn, f"in_proj_{kind}", nn.Parameter(joined, False))
+    layer.linear1, layer.linear2 = ours.expand, ours.contract
+    layer.norm1, layer.norm2, layer.norm3 = ours.self_norm, ours.grid_norm, ours.feed_forward_norm
+    return layer
+
+
+def log_probabilities(head, decoder, tokens, features, causal):
+    words = head.embedding.words.weight
+    rows = head.embedding.norm(words[tokens] + head.embedding.positions.weight[: len(tokens)])
+    mask = nn.Transformer.generate_square_subsequent_mask(len(tokens)) if causal else None
+    for layer in head.decoders[decoder].layers:
+        rows = stock_layer(layer)(rows, head.projection(features.flatten(1).T), mask)
+    return (rows @ words.T + head.output_bias).log_softmax(1)
+
+
+@pytest.mark.parametrize("bucketed", [False, True])
+@pytest.mark.parametrize(
+    ("objective", "strides"),
+    [("bicaptioning", {"forwards": 1, "backwards": -1}), ("forward", {"forwards": 1})],
+)
+def test_captioning_is_the_mean_over_next_tokens_unknown_ones_too(objective, strides, bucketed):
+    model, expected = build(objective), 0
+    for decoder, stride in strides.items():
+        terms = []
+        for caption, features in zip(CAPTIONS, FEATURES, strict=True):
+            tokens = caption[::stride]
+            table = log_probabilities(model.head, decoder, tokens, features, causal=True)
+            terms += [-float(table[place, token]) for place, token in enumerate(tokens[1:])]
+        expected += np.mean(terms)
+    assert loss_of(model, bucketed) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("bucketed", [False, True])
+def test_masked_lm_is_the_mean_over_masked_places(bucketed):
+    model, terms = build("masked_lm"), []
+    inputs = model.targets(examples())["inputs"].split(list(map(len, CAPTIONS)))
+    for caption, seen, features in zip(CAPTIONS, inputs, FEATURES, strict=True):
+        table = log_probabilities(model.head, "masked", seen, features, causal=False)
+        terms += [-float(table[n, token]) for n, token in enumerate(caption) if seen[n] == MASK]
+    assert loss_of(model, bucketed) == pytest.approx(np.mean(terms), rel=1e-5)
+
+
+def test_masking_has_the_protocols_rates():
+    model, caption = build("masked_lm"), [SOS, *range(4, 14), EOS]  # 15% of 10, rounded up, is 2
+    inputs = model.targets(examples([caption] * 4000))["inputs"].view(4000, -1)
+    changed = inputs != torch.tensor(caption)
+    assert not changed[:, [0, -1]].any() and changed.sum(1).max() == 2
+    assert (inputs == MASK).sum() / 8000 == pytest.approx(0.85, abs=0.015)
+    # One random token in 16 is the token itself.
+    assert (changed & (inputs != MASK)).sum() / 8000 == pytest.approx(0.1 * 15 / 16, abs=0.012)
+    lone = model.targets(examples([[SOS, 8, EOS]] * 200))
+    assert lone["count"] == 200 and IGNORED not in lone["hidden"]
+
+
+@pytest.mark.parametrize(
+    ("objective", "labels"),
+    [
+        ("token_classification", [[5, 6, 7, 9, 11, 12, 13], [8], [4, 19]]),
+        ("multilabel", CATEGORIES),
+    ],
+)
+def test_classification_spreads_the_target_over_an_images_labels(objective, labels):
+    model, terms = build(objective), []
+    for own, features in zip(labels, FEATURES.numpy(), strict=True):
+        scores = model.head.weight.numpy() @ features.mean((1, 2)) + model.head.bias.numpy()
+        terms.append(math.log(np.exp(scores).sum()) - scores[own].mean())
+    assert loss_of(model, False) == pytest.approx(np.mean(terms), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "depth", "width", "parameters"),
+    [
+        ("resnet50", 1, 512, 38_111_568),
+        ("resnet50", 1, 768, 51_699_792),
+        ("resnet50", 1, 1024, 69_482_320),
+        ("resnet50", 1, 2048, 182_555_472),
+        ("resnet50", 2, 1024, 103_075_664),
+        ("resnet50", 3, 1024, 136_669_008),
+        ("resnet50", 4, 1024, 170_262_352),
+        ("resnet101", 1, 1024, 88_474_448),
+        ("wide_resnet50_2", 1, 1024, 112_808_528),
+    ],
+)
+def test_the_model_has_the_authors_parameter_count(backbone, depth, width, parameters):
+    config = ModelConfig(backbone, width=width, depth=depth)
+    with torch.device("meta"):
+        model = OBJECTIVES["bicaptioning"](config, Vocabulary(10_000, 30))
+    assert sum(weight.numel() for weight in model.parameters()) == parameters

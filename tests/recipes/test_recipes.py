@@ -1,0 +1,84 @@
+import pytest
+
+from pipeline.errors import UsageError
+from pipeline.recipes.files import BUILT_IN, read_recipe
+from pipeline.recipes.keys import PRETRAIN, TRANSFER_TASKS, defining, settings_of
+from pipeline.recipes.resolve import as_recipe, parse_overrides, resolve
+from pipeline.train.optimizer import lr_multiplier
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+        return read_recipe(str(tmp_path / "mine.yaml"))
+
+    return read
+
+
+def test_paper_pretrains_as_the_protocol_says():
+    config = resolve(read_recipe("paper"), {})
+    model, optim = config.model, config.optim
+    assert (model.backbone, model.depth, model.width, model.dropout) == ("resnet50", 1, 1024, 0.1)
+    assert (config.train.steps, config.train.batch_size) == (500_000, 256)
+    assert (optim.name, optim.lr, optim.backbone_lr, optim.clip_norm) == ("sgd", 0.001, 0.2, 10)
+    rates = [lr_multiplier(step, 500_000, optim) for step in (0, 5000, 10_000, 255_000, 500_000)]
+    assert rates == pytest.approx([0, 0.5, 1, 0.5, 0])
+
+
+@pytest.mark.parametrize(
+    ("task", "lr", "decay", "late_rates"),
+    [("imagenet", 0.3, 0, [0.2061, 0.0245]), ("inaturalist", 0.025, 1e-4, [0.1, 0.01])],
+)
+def test_paper_classifies_as_the_protocol_says(task, lr, decay, late_rates):
+    config = resolve(read_recipe("paper"), {}, task)
+    data, optim = config.data, config.optim
+    assert (optim.lr, optim.weight_decay, optim.reference_batch) == (lr, decay, 256)
+    assert (optim.backbone_lr, optim.lookahead_steps, optim.clip_norm) == (None, 0, None)
+    assert (data.min_crop_area, data.jitter, data.flip, data.eval_crop) == (0.08, 0, 0.5, 0.875)
+    assert config.train.total_steps(2560) == 1000
+    rates = [lr_multiplier(step, 1000, optim) for step in (0, 700, 900)]
+    assert rates == pytest.approx([1, *late_rates], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("task", [PRETRAIN, *TRANSFER_TASKS])
+def test_a_stored_config_resolves_to_itself(recipe, name, task):
+    config = resolve(read_recipe(name), parse_overrides(["train.seed=3"]), task)
+    again = resolve(recipe(as_recipe(config, task, name)), {}, task)
+    assert settings_of(again, task) == settings_of(config, task)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_overrides_its_parent_and_the_command_line_the_file(recipe, encoding):
+    text = "extends: smoke\r\noptim: {lr: 1e-4}\r\ntrain.seed: 5\r\nmodel:\r\n"
+    config = resolve(recipe(text, encoding), parse_overrides(["train.seed=6", "train.epochs=2"]))
+    assert (config.optim.lr, config.train.seed, config.model.width) == (1e-4, 6, 64)
+    assert (config.train.steps, config.train.epochs) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("extends: smoke\ntrain: {steps: 1}\ntrain: {seed: 2}", 'line 3: "train" is given twice'),
+        ("extends: smoke\ntrain:\n\tsteps: 1", "line 3"),
+        ("extends: mine.yaml", "extends itself"),
+        ("extends: smoke\nsteps: 4", 'Did you mean "train.steps"'),
+        ("extends: smoke\ntrain: {steps: yes}", r"train\.steps in .*mine\.yaml cannot be true"),
+        ("extends: smoke\ntrain: {steps: 1, epochs: 1}", "Keep one"),
+        ("format_version: 2", "Upgrade"),
+        ("", "holds no YAML keys"),
+    ],
+)
+def test_a_bad_recipe_is_explained(recipe, text, said):
+    with pytest.raises(UsageError, match=said):
+        resolve(recipe(text), {})
+
+
+def test_operational_keys_are_no_part_of_a_runs_identity():
+    def identity(*overrides):
+        config = resolve(read_recipe("smoke"), parse_overrides(overrides))
+        return defining(settings_of(config, PRETRAIN))
+
+    assert identity() == identity("cluster.workers=4", "train.compile=true", "data.cache_gb=1")
+    assert identity() != identity("train.precision=fp32")

@@ -1,0 +1,37 @@
+import json
+import uuid
+
+import pytest
+
+from pipeline.errors import UsageError
+from pipeline.runs import lease as leases
+from pipeline.storage import Location
+
+
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.cluster)])
+def folder(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "BEAT_SECONDS", 0.1)
+    root = tmp_path if request.param == "disk" else request.getfixturevalue("bucket")
+    return Location.parse(root) / uuid.uuid4().hex
+
+
+def test_only_one_process_can_create_a_file(folder):
+    (folder / "file").create(b"first")
+    with pytest.raises(FileExistsError):
+        (folder / "file").create(b"second")
+    assert (folder / "file").read_bytes() == b"first"
+
+
+def test_a_second_start_is_refused_until_the_first_ends(folder):
+    with leases.lease(folder, "it"):
+        assert leases.looks_held(folder)
+        with pytest.raises(UsageError, match="already running it"), leases.lease(folder, "it"):
+            pass
+    assert not folder.names()
+
+
+def test_the_lease_of_a_dead_process_on_another_node_is_taken_over(folder, monkeypatch):
+    monkeypatch.setattr(leases, "STALE_SECONDS", 0.5)
+    (folder / "lease-4.json").write_bytes(json.dumps({"host": "gone", "pid": 1}).encode())
+    with leases.lease(folder, "it"):
+        assert "lease-5.json" in folder.names()

@@ -1,0 +1,82 @@
+"""Ranks and accumulation only cut the batch up."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from pipeline.config import ModelConfig, OptimConfig, TrainConfig
+from pipeline.data.order import micro_batches
+from pipeline.model.objectives import OBJECTIVES
+from pipeline.model.objectives.base import Example, Vocabulary
+from pipeline.train.step import Stepper
+from pipeline.train.task import Task
+from pipeline.train.world import World
+from tests.support.command import REPOSITORY
+
+LENGTHS = [1, 9, 2, 7, 3, 1, 8]  # uneven, so that a mean of the parts' means would differ
+
+
+def stepper_and_batches(objective, world, device_batch, precision="fp32"):
+    torch.manual_seed(0)
+    config = ModelConfig("resnet18", False, objective, width=64, dropout=0)
+    model = OBJECTIVES[objective](config, Vocabulary(20, 12)).eval()
+    pixels = torch.randint(256, (len(LENGTHS), 32, 32, 3), dtype=torch.uint8)
+
+    def batch(step, slots):
+        captions = {n: [1, *range(4, 4 + LENGTHS[n]), 2] for n in slots}
+        examples = [Example(tokens, np.random.default_rng(n)) for n, tokens in captions.items()]
+        return {"pixels": pixels[slots.start : slots.stop]} | model.targets(examples)
+
+    train = TrainConfig(batch_size=len(LENGTHS), precision=precision)
+    stepper = Stepper(Task(model, batch, 10), train, OptimConfig(warmup=0), world)
+    passes = micro_batches(len(LENGTHS), device_batch, world.size, world.rank)
+    return stepper, [batch(0, slots) for slots in passes]
+
+
+def gradient(objective, world, device_batch):
+    stepper, batches = stepper_and_batches(objective, world, device_batch)
+    stepper.accumulate(0, batches)
+    return torch.cat([weight.grad.flatten() for weight in stepper.model.parameters()])
+
+
+def difference(found, objective):
+    whole = gradient(objective, World.alone(), len(LENGTHS))
+    return (found - whole).norm() / whole.norm()
+
+
+@pytest.mark.parametrize("objective", ["bicaptioning", "masked_lm", "token_classification"])
+def test_two_micro_batches_give_the_gradient_of_the_whole_batch(objective):
+    assert difference(gradient(objective, World.alone(), 4), objective) < 1e-5
+
+
+def test_two_workers_give_the_gradient_of_the_whole_batch(tmp_path):
+    command = [sys.executable, "-m", "tests.train.test_gradients", tmp_path]
+    ranks = [subprocess.Popen([*command, rank], cwd=REPOSITORY) for rank in "01"]
+    assert [rank.wait(300) for rank in ranks] == [0, 0]
+    for name in ("0-4", "1-4", "0-2", "1-2"):  # with one pass each, and with two
+        assert difference(torch.load(tmp_path / name), "bicaptioning") < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_step_that_is_not_finite_leaves_no_trace(precision):
+    stepper, batches = stepper_and_batches("bicaptioning", World.alone(), 7, precision)
+    stepper.model.train()
+    before = {name: tensor.clone() for name, tensor in stepper.tensors().items()}
+    stepper.model.head.output_bias.register_hook(lambda grad: grad * torch.nan)
+    stepper.step(0, batches)
+    changed = {name for name, t in stepper.tensors().items() if not torch.equal(t, before[name])}
+    assert {name for name in changed if "num_batches" not in name} == {"skipped_in_a_row"}
+
+
+if __name__ == "__main__":
+    folder, rank = sys.argv[1], int(sys.argv[2])
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    joined = World.joined(torch.device("cpu"), 2, "node")
+    for size in (4, 2):
+        torch.save(gradient("bicaptioning", joined, size), f"{folder}/{rank}-{size}")
+    dist.barrier()
+    dist.destroy_process_group()

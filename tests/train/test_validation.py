@@ -1,0 +1,45 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pipeline.data.shards.manifest import all_datasets
+from pipeline.data.tokenizer import Tokenizer
+from pipeline.recipes.files import read_recipe
+from pipeline.recipes.resolve import resolve
+from pipeline.storage import Location
+from pipeline.train.corpus import open_corpus
+from pipeline.train.pretraining import Pretraining
+from pipeline.train.world import World
+
+
+@pytest.fixture
+def pretraining(pretrained):
+    def build(keep=None, **settings):
+        config = resolve(read_recipe("smoke"), {"train.precision": "fp32"} | settings)
+        datasets = all_datasets(Location.parse(pretrained.storage))
+        corpus = open_corpus(next(d for d in datasets if "scenes-64" in d.name), config)
+        corpus = replace(corpus, val=corpus.val.stretch(*keep)) if keep else corpus
+        tokenizer = Tokenizer((pretrained.storage / "runs/base/tokenizer.model").read_bytes())
+        built = Pretraining(corpus, tokenizer, config, World.alone())
+        built.model.eval()
+        return built
+
+    return build
+
+
+@torch.no_grad()
+def test_validation_counts_each_image_once_in_any_chunks(pretraining):
+    whole = pretraining((0, 11))
+    batch = whole._val_batch(range(11))
+    expected = float(sum(whole.model(batch).values()) / batch["count"])
+    for size in (1, 3, 4, 32):
+        found = pretraining((0, 11), **{"train.device_batch_size": size}).validate()
+        assert found["val_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_samples_view_and_caption_do_not_depend_on_its_rank(pretraining):
+    whole = pretraining().batch(11, range(8))
+    parts = [pretraining().batch(11, slots) for slots in (range(3), range(3, 8))]
+    for name in ("pixels", "jitter", "forwards_inputs", "backwards_targets"):
+        assert torch.equal(torch.cat([part[name] for part in parts]), whole[name])
