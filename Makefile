@@ -31,6 +31,7 @@ endif
 
 demo: $(READY) ## Pretrain on generated scenes
 	$(BIN)/python jobs/pretrain.py
+	@echo "Next, the whole study, from shards to a report: $(BIN)/python jobs/run.py"
 
 test: $(READY) ## Run the tests, with real Ray, MinIO and MLflow
 	$(BIN)/python -m pytest -m 'not slow'
@@ -46,3 +47,6 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 
 check: lint ## Lint, and run the tests that need no cluster
 	$(BIN)/python -m pytest -m 'not slow and not cluster'
+
+docs: $(READY) ## Write docs/config.md again, from pipeline/config.py
+	$(BIN)/python docs/config_page.py

@@ -49,6 +49,8 @@ class ModelConfig:
     """Decoder layers L, per direction."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Dropout in the embedding and the decoders."""
+    init_std: Positive = 0.02
+    """The deviation of a new textual head's weights. A narrow head learns sooner with more."""
     imagenet_weights: str | None = None
     """The huggingface.co repository behind `--backbone imagenet`.
     Unset: `timm/BACKBONE.a1_in1k`, or `timm/BACKBONE.tv_in1k` for wide and ResNeXt ones."""

@@ -99,6 +99,7 @@ class TextualHead(nn.Module):
         width: int,
         depth: int,
         dropout: float,
+        init_std: float,
     ) -> None:
         super().__init__()
         self.projection = nn.Linear(channels, width)
@@ -109,7 +110,7 @@ class TextualHead(nn.Module):
         self.output_bias = nn.Parameter(torch.zeros(vocab_size))
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=0.02)
+                nn.init.normal_(module.weight, std=init_std)
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
         first, *others = self.decoders.values()

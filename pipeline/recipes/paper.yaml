@@ -34,7 +34,8 @@ transfer:
       milestones: [0.7, 0.9]
 
   coco: &mask_rcnn
-    train: {total_images: 2880000, batch_size: 16, device_batch_size: 2} # 180,000 steps
+    # 180,000 steps
+    train: {total_images: 2880000, batch_size: 16, device_batch_size: 2, eval_every: 30000}
     optim: &detection_sgd
       <<: *plain_sgd
       lr: 0.02
@@ -47,7 +48,8 @@ transfer:
   lvis: *mask_rcnn
 
   voc-det:
-    train: {total_images: 384000, batch_size: 16, device_batch_size: 2} # 24,000 steps
+    # 24,000 steps
+    train: {total_images: 384000, batch_size: 16, device_batch_size: 2, eval_every: 6000}
     optim:
       <<: *detection_sgd
       warmup: 0.00416667 # 100 steps

@@ -21,6 +21,7 @@ class TextualObjective(Objective):
             width=model.width,
             depth=model.depth,
             dropout=model.dropout,
+            init_std=model.init_std,
         )
 
     def undecayed(self) -> set[str]:
