@@ -37,7 +37,8 @@ def page() -> str:
         for name, meaning in descriptions(section.type):
             key = f"{section.name}.{name}"
             default = json.dumps(DEFAULTS[key]).replace('"', "")
-            lines.append(f"| `{key}`{'°' * key.startswith(OPERATIONAL)} | `{default}` | {meaning} |")
+            mark = "°" if key.startswith(OPERATIONAL) else ""
+            lines.append(f"| `{key}`{mark} | `{default}` | {meaning} |")
         lines.append("")
     return "\n".join(lines)
 
