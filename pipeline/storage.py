@@ -165,8 +165,13 @@ class Location:
             os.makedirs(self.parent.path, exist_ok=True)
             with open(self.path, "xb") as file:
                 file.write(content)
-        else:
+            return
+        try:
             self.fs.pipe_file(self.path, content, mode="create")
+        except OSError as error:
+            if self.is_file():  # s3fs recognises only AWS's wording of that refusal
+                raise FileExistsError(str(self)) from error
+            raise
 
     def delete(self) -> None:
         with suppress(FileNotFoundError):

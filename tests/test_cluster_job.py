@@ -62,3 +62,11 @@ def test_a_submitted_job_trains_on_both_nodes(scenes, on_cluster, two_nodes, mlf
 def test_more_workers_than_the_cluster_has_are_refused(on_cluster):
     finished = on_cluster.start("pretrain", "--recipe", "smoke", "cluster.workers=3").finish()
     assert "cluster.workers is 3, and the cluster has room for 2" in finished.refusal
+
+
+def test_a_folder_that_other_nodes_cannot_see_is_refused(two_nodes, tmp_path):
+    private = "/proc/self/cwd/store"  # another folder in each process, as on separate machines
+    command = ["env", "-C", tmp_path, BIN / "virtex", "pretrain", "--recipe", "smoke"]
+    finished = Started([*command, "--storage", private], {"RAY_ADDRESS": two_nodes[0]}).finish()
+    assert f"cannot see {private}" in finished.refusal
+    assert not (tmp_path / "store/runs").exists()
