@@ -28,9 +28,10 @@ log = logging.getLogger(__name__)
 
 class _Trainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        """The cleaner asks the dashboard, and warns each second that an embedded Ray has none."""
-        unwanted = "PlacementGroupCleanerCallback" if EMBEDDED in os.environ else None
-        return [c for c in super()._create_default_callbacks() if type(c).__name__ != unwanted]
+        unwanted = {"DatasetsCallback"}  # it starts a process for Ray Data, which we do not use
+        if EMBEDDED in os.environ:  # the cleaner would warn each second that there is no dashboard
+            unwanted.add("PlacementGroupCleanerCallback")
+        return [c for c in super()._create_default_callbacks() if type(c).__name__ not in unwanted]
 
 
 def run_workers(work: Callable[[World], Outcome], placement: Placement, config: Config) -> Outcome:

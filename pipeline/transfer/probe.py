@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from sklearn.linear_model import RidgeClassifier
 
 from pipeline.config import Config
 from pipeline.data.sources import voc
@@ -79,6 +78,8 @@ def _top1(
     fitted: list[str], scored: list[str], features: np.ndarray, config: Config, world: World
 ) -> float:
     """Ridge regression has a closed form, so a thousand classes take seconds."""
+    from sklearn.linear_model import RidgeClassifier  # slow to import, and few runs need it
+
     accuracy = 0.0
     if world.leads:
         model = RidgeClassifier(RIDGE_PENALTY).fit(features[: len(fitted)], fitted)

@@ -97,7 +97,8 @@ def test_a_mistake_is_refused_before_any_stage(virtex, mistake, said):
 
 @pytest.mark.cluster
 def test_stages_run_side_by_side_on_a_cluster(on_cluster):
-    finished = on_cluster.start(*SMOKE, "study.tasks=voc07").finish()
+    fewest = "study.tasks=voc07", "model.objective=token_classification"
+    finished = on_cluster.start(*SMOKE, *fewest).finish()
     assert set(statuses(finished.json).values()) == {"done"}
     assert finished.err.index("(voc07, baseline random)") < finished.err.index("step 2/2")
 

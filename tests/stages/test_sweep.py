@@ -72,6 +72,12 @@ def test_bad_sweeps_are_refused_before_any_trial(virtex, sweep_file):
 
 
 @pytest.mark.cluster
+def test_a_trial_runs_through_ray_tune(on_cluster, sweep_file):
+    result = on_cluster.start("sweep", sweep_file("seeds: [3]"), NO_PROBES, *QUICK).finish().json
+    assert statuses(result) == ["done"] and result["trials"][0]["metrics"]["val_loss"] > 0
+
+
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(on_cluster, sweep_file):
     arguments = "sweep", sweep_file("seeds: [0, 1, 2]"), NO_PROBES, *QUICK
     started = on_cluster.start(*arguments)
