@@ -7,6 +7,7 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
 os.environ.setdefault("RAY_CHDIR_TO_TRIAL_DIR", "0")
 os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
+os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")  # it would defeat redirect_stdout
 os.environ.setdefault("RAY_COLOR_PREFIX", "0")
 # Every line of a worker is shown, but for gloo's greeting, which has no switch of its own.
 os.environ.setdefault("RAY_DEDUP_LOGS_ALLOW_REGEX", r"^(?!\[Gloo\] Rank)")

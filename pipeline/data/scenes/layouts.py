@@ -13,6 +13,9 @@ from pipeline.storage import Location
 VERSION = 1
 """Part of the folder's name. Raise it when the drawing changes."""
 
+_FIRST_HELD_OUT = 10**9
+"""So that no COCO-like set, whatever its size, trains on another's validation scenes."""
+
 Files = Iterator[tuple[str, bytes]]
 
 
@@ -38,7 +41,8 @@ def generate(storage: Location, layout: str, count: int) -> Location:
 
 
 def _coco(count: int, held_out: int) -> Files:
-    for split, numbers in (("train", range(count)), ("val", range(count, count + held_out))):
+    validation = range(_FIRST_HELD_OUT, _FIRST_HELD_OUT + held_out)
+    for split, numbers in (("train", range(count)), ("val", validation)):
         scenes = {number + 1: scene("coco", number) for number in numbers}
         images = [_image(key, f"{key:012d}.jpg") for key in scenes]
         for key, each in scenes.items():
