@@ -58,7 +58,7 @@ def _figure(title: str, runs: Sequence[Run]) -> Figure:
     repeats = grouped(runs, lambda run: _overrides(run, seed=False) or run.name)
     turn = {run: index for same in repeats.values() for index, run in enumerate(same)}
     chosen = sorted(runs, key=lambda run: (turn[run], -run.record.started))[:MOST_LINES]
-    labels = grouped((run for run in runs if run in chosen), _label)
+    labels = grouped(sorted((run for run in runs if run in chosen), key=_colour_order), _label)
     series: dict[str, dict[str, list[Point]]] = {metric: {} for metric in _METRICS}
     notes = [f"{len(chosen)} of {len(runs)} runs; MLflow has all."] * (len(chosen) < len(runs))
     for label, same in labels.items():
@@ -70,6 +70,11 @@ def _figure(title: str, runs: Sequence[Run]) -> Figure:
                     series[metric][label if len(same) == 1 else run.name] = points
     charts = [Chart(metric_title(m), "step", lines) for m, lines in series.items() if lines]
     return Figure(title, charts, " ".join(notes))
+
+
+def _colour_order(run: Run) -> str:
+    """The same in every figure, whichever run started first. Trials are numbered in their names."""
+    return run.name if run.sweep or run.probed_trial else _label(run)
 
 
 def _label(run: Run) -> str:
