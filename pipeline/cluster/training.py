@@ -42,6 +42,7 @@ def run_workers(work: Callable[[World], Outcome], placement: Placement, config: 
 
     def on_worker() -> Outcome:
         log_to_stderr()
+        logging.root.setLevel(logging.WARNING)  # Ray Train would show every library's INFO lines
         if placement.cpus and not placement.gpu:
             torch.set_num_threads(placement.cpus)
         local_size = ray.train.get_context().get_local_world_size()

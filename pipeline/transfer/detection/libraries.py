@@ -33,8 +33,6 @@ def require_libraries(task: str) -> None:
             ) from error
     logging.root.handlers[:] = handlers  # importing lvis configures everyone's logging
     logging.getLogger("lvis").setLevel(logging.ERROR)
-    for chatty in ("detectron2", "fvcore"):  # in a Ray worker, everyone's INFO lines are shown
-        logging.getLogger(chatty).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
     from detectron2.utils.file_io import PathManager
 
