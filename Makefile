@@ -14,6 +14,7 @@ env: $(READY) ## Build .venv (TORCH=cpu or cuda; the default follows nvidia-smi)
 $(READY): environment.yml pyproject.toml
 ifeq ($(CONDA),)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip # an old one searches for ever for a boto3
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@echo "No micromamba, mamba or conda was found, so .venv was built with pip alone."
 	@echo "Detection (coco, lvis, voc-det) is unavailable, because detectron2 is not on PyPI."

@@ -1,11 +1,15 @@
 """COCO's two caption formats: results, and annotations as references."""
 
+import json
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.sources.coco_json import read_json
 from pipeline.errors import UsageError
 from pipeline.storage import Location
+
+log = logging.getLogger(__name__)
 
 MAX_CAPTION_CHARACTERS = 10_000
 """ROUGE-L takes time in the product of two captions' lengths."""
@@ -41,12 +45,13 @@ def read_references(file: Location) -> dict[str, list[str]]:
             "COCO's captions_val2017.json has."
         )
     captions: dict[str, list[str]] = {}
-    for _, key, caption in _rows(rows, f"{file}: annotation"):
+    for _, key, caption in _rows(rows, f"{file}: annotation", as_sharded=True):
         captions.setdefault(key, []).append(caption)
     return captions
 
 
-def _rows(rows: list[Any], where: str) -> Iterator[tuple[int, str, str]]:
+def _rows(rows: list[Any], where: str, as_sharded: bool = False) -> Iterator[tuple[int, str, str]]:
+    """`as_sharded`: a caption may also be null or a list, as `virtex shard` allows."""
     for number, row in enumerate(rows, 1):
         for field in ("image_id", "caption"):
             if not isinstance(row, dict) or field not in row:
@@ -58,11 +63,19 @@ def _rows(rows: list[Any], where: str) -> Iterator[tuple[int, str, str]]:
             raise UsageError(
                 f'{where} {number} has the "image_id" {key!r:.40}. Use a whole number or text.'
             )
-        if not isinstance(caption, str):
-            raise UsageError(f'{where} {number} has the "caption" {caption!r:.40}. Use text.')
-        if len(caption) > MAX_CAPTION_CHARACTERS:
-            raise UsageError(
-                f"{where} {number} has a caption of {len(caption):,} characters. Shorten it to "
-                f"{MAX_CAPTION_CHARACTERS:,} or fewer."
-            )
-        yield number, str(key).strip(), caption
+        for text in caption if as_sharded and isinstance(caption, list) else [caption]:
+            if as_sharded and text is None:
+                log.warning("%s %d has a null caption, which is left out.", where, number)
+            else:
+                yield number, str(key).strip(), _checked(text, f"{where} {number}")
+
+
+def _checked(caption: Any, where: str) -> str:
+    if not isinstance(caption, str):
+        raise UsageError(f'{where} has the "caption" {json.dumps(caption):.40}. Use text.')
+    if len(caption) > MAX_CAPTION_CHARACTERS:
+        raise UsageError(
+            f"{where} has a caption of {len(caption):,} characters. Shorten it to "
+            f"{MAX_CAPTION_CHARACTERS:,} or fewer."
+        )
+    return caption

@@ -26,6 +26,10 @@ MAX_BEAM = 1024
 MAX_LENGTH_PENALTY = 4
 
 
+class DivergedError(UsageError):
+    pass
+
+
 @dataclass(frozen=True)
 class Search:
     beam: int = CaptionConfig.beam
@@ -74,6 +78,10 @@ class Captioner:
                 length_penalty=search.length_penalty,
             )
         ]
+        if not all(each.tokens for each in found):
+            raise DivergedError(
+                "The model's output is not finite, so its training has diverged. Use another run."
+            )
         words: list[Sequence[Word]] = [()] * len(found)
         if attention:
             maps = self._grid_weights(grids, found).unflatten(2, features.shape[2:]).cpu()

@@ -16,11 +16,12 @@ _COCO_NAME = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{1,15})", re.ASCII)
 
 
 def ids_from_names(inputs: Sequence[Input]) -> list[ImageId]:
-    """The number in a name like COCO's, or else the name. No two images get the same."""
+    """A dataset's own id, the number in a name like COCO's, or else the name. All differ."""
     ids: list[ImageId] = []
     for each in inputs:
         numbered = _COCO_NAME.fullmatch(PurePosixPath(each.name).stem)
-        ids.append(int(numbered[1]) if numbered else each.name)
+        from_name = int(numbered[1]) if numbered else each.name
+        ids.append(from_name if each.image_id is None else each.image_id)
     ids = _where_shared(ids, [each.label for each in inputs])
     return _where_shared(ids, [f"{each.label}#{n}" for n, each in enumerate(inputs)])
 

@@ -37,6 +37,8 @@ class Input:
     """Within the folder or the dataset, as annotation files write it."""
     load: Callable[[], Image.Image]
     """Raises BadImageError."""
+    image_id: int | str | None = None
+    """Where a dataset's annotations gave it one."""
 
 
 Loaded = tuple[int, np.ndarray | str]
@@ -56,8 +58,8 @@ def given_inputs(given: Iterable[Given]) -> list[Input]:
 def subset_inputs(subset: Subset, data: DataConfig) -> list[Input]:
     reader = Reader(subset, data)
     return [
-        Input(row["source"], row["source"], partial(_from_shard, reader, position))
-        for position, row in enumerate(subset.index_rows())
+        Input(row["source"], row["source"], partial(_from_shard, reader, place), row["image_id"])
+        for place, row in enumerate(subset.index_rows())
     ]
 
 

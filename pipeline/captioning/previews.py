@@ -1,9 +1,10 @@
 """A few validation captions and attention maps, as pretraining goes."""
 
 import logging
+from contextlib import suppress
 
 from pipeline.captioning.attention import attention_picture
-from pipeline.captioning.captioner import Captioner, Search
+from pipeline.captioning.captioner import Captioner, DivergedError, Search
 from pipeline.config import Config
 from pipeline.data.augment import centre_view
 from pipeline.data.pixels import stack_views
@@ -45,7 +46,10 @@ def previews(
         return pictures | {"captions.txt": "\n".join(paragraphs).encode(errors="replace")}
 
     def preview(step: int) -> Metrics:
-        for name, content in files().items() if world.leads else ():
+        made = {}
+        with suppress(DivergedError):  # whether the run goes on is for the loop to decide
+            made = files() if world.leads else {}
+        for name, content in made.items():
             try:
                 (run.pictures / f"step-{step:07d}-{name}").write_bytes(content)
             except Exception as error:  # each storage has its own types; none is worth the run

@@ -52,7 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--ids",
         metavar="ANNOTATIONS.json",
-        help="take image ids from this COCO file (default: from the file names)",
+        help="take image ids from this COCO file (default: the dataset's, or from the file names)",
     )
 
 

@@ -26,8 +26,9 @@ def run(args: Namespace) -> dict[str, Any]:
 
 def describe(result: dict[str, Any], args: Namespace) -> str:
     on = " on generated scenes" if result["generated"] else ""
+    ended = "stopped early" if result["stopped_early"] else "finished"
     return (
-        f"{result['name']} finished at step {result['step']}{on}: "
+        f"{result['name']} {ended} at step {result['step']}{on}: "
         f"{metrics_in_words(result['metrics'])}\n"
         f"Backbone (of step {result['backbone_step']}): {result['backbone']}\n"
         f"MLflow: {how_to_open(args.storage)}"

@@ -49,8 +49,8 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
             known = ["random", "imagenet", *(each.name for each in all_runs(storage))]
             raise UsageError(
                 f'Unknown backbone "{name}": {storage} has no such run, and there is no file '
-                f"{file}.{did_you_mean(name, known)} Give a run's name, a weights file, random or "
-                "imagenet."
+                f"{file}.{did_you_mean(file.name, known)} Give a run's name, a weights file, "
+                "random or imagenet."
             )
         content = file.read_bytes()
     weights = backbone_weights(read_tensors(content, file), file)

@@ -54,6 +54,11 @@ def is_on_scenes(config: Config) -> bool:
 
 def find_captions(config: Config, storage: Location, *, dry: bool = False) -> Captions:
     """`dry` writes nothing to the storage."""
+    if "/" in (config.data.dataset or ""):
+        raise UsageError(
+            f'data.dataset (--data) is a name, and "{config.data.dataset}" is a path. Run `virtex '
+            "shard SOURCE --name DATASET` on it first, or give the path as datasets.captions."
+        )
     if config.data.dataset:
         dataset = DatasetFolder(storage, config.data.dataset)
         return Captions(dataset, _identities(dataset.require_splits()))
@@ -65,7 +70,7 @@ def find_captions(config: Config, storage: Location, *, dry: bool = False) -> Ca
     else:
         raise UsageError(
             "This recipe needs a dataset. Make one with `virtex shard SOURCE --name DATASET` and "
-            "pass --data DATASET (data.dataset), or set datasets.captions to a COCO root."
+            "set data.dataset=DATASET (or --data), or set datasets.captions to a COCO root."
         )
     sources = coco_splits(root)
     identities = {source.name: ShardOptions().identity_of(source) for source in sources}

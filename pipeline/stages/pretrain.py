@@ -22,7 +22,13 @@ from pipeline.stages.fit import require_batch_statistics, require_cache
 from pipeline.stages.inputs import find_captions
 from pipeline.stages.warm_start import WarmStart, find_warm_start, start_from
 from pipeline.storage import Location, require_writable
-from pipeline.train.corpus import Corpus, open_corpus, splits_used, train_tokenizer
+from pipeline.train.corpus import (
+    Corpus,
+    open_corpus,
+    splits_used,
+    train_tokenizer,
+    warn_of_lost_text,
+)
 from pipeline.train.loop import train
 from pipeline.train.pretraining import Pretraining
 from pipeline.train.task import Outcome
@@ -82,7 +88,7 @@ def run_pretraining(
         require_batch_statistics(config, placement)
         require_cache(corpus.train, config, placement)
         if "val" not in plan.experiment.inputs:
-            log.info("No validation split: %d images are held out.", len(corpus.val))
+            log.info("There is no validation split. Images held out: %d.", len(corpus.val))
         if plan.experiment.recipe == "paper" and not plan.probe:
             log.warning(
                 "probe.data is not set, so this run keeps its last checkpoint. The paper keeps "
@@ -92,6 +98,7 @@ def run_pretraining(
             run.tokenizer.write_bytes(warm_start.run.tokenizer.read_bytes())
         elif not (run.record() and run.tokenizer.is_file()):
             run.tokenizer.write_bytes(train_tokenizer(corpus.train, config.data).model)
+        warn_of_lost_text(Tokenizer(run.tokenizer.read_bytes()), corpus.train, config.data)
         facts = {
             "dataset": plan.dataset.name,
             "train_images": len(corpus.train),

@@ -36,7 +36,7 @@ def shard(
     captions = sum(split.rejected_captions for split in splits.values())
     if listings and (rejected or captions):
         log.warning(
-            "Left out: %d images and %d empty captions. %s says why.",
+            "Images left out: %d. Empty captions of other images: %d. %s says why.",
             rejected,
             captions,
             dataset.rejected,

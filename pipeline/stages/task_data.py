@@ -13,13 +13,14 @@ from pipeline.data.shards.subset import Subset
 from pipeline.data.shards.writing import ShardOptions
 from pipeline.data.sources.class_folders import class_folder_splits
 from pipeline.data.sources.inaturalist import inaturalist_splits
+from pipeline.errors import UsageError
 from pipeline.model.backbone import Backbone
 from pipeline.recipes.keys import CLASSIFICATION_TASKS
 from pipeline.runs.folder import RunFolder
 from pipeline.stages.compute import Compute, Placement
 from pipeline.stages.fit import require_batch_statistics, require_cache
 from pipeline.stages.shard import shard
-from pipeline.storage import Location, fingerprint
+from pipeline.storage import Location, explained_access, fingerprint
 from pipeline.train.corpus import Corpus
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
@@ -139,8 +140,13 @@ class DetectionData(TaskData):
 
 def open_task_data(task: str, root: Location, config: Config) -> TaskData:
     """Refuses a root that is not this task's dataset."""
-    if task == "voc07":
-        return VocData(task, root)
-    if task in CLASSIFICATION_TASKS:
-        return ClassificationData(task, root)
-    return DetectionData(task, root, config)
+    with explained_access(root, "read"):
+        absent = "" if root.is_folder() else f"There is no folder {root}. "
+    try:
+        if task == "voc07":
+            return VocData(task, root)
+        if task in CLASSIFICATION_TASKS:
+            return ClassificationData(task, root)
+        return DetectionData(task, root, config)
+    except UsageError as error:  # it says which files are expected
+        raise UsageError(f"{absent}{error}") from error

@@ -1,17 +1,21 @@
 """The images and captions that a pretraining run trains and validates on, and its tokenizer."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from pipeline.config import Config, DataConfig
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.subset import Subset
-from pipeline.data.tokenizer import Tokenizer
+from pipeline.data.tokenizer import UNKNOWN, Tokenizer
 from pipeline.errors import UsageError
 from pipeline.model.objectives import objective_named
 
+log = logging.getLogger(__name__)
+
 TOKENIZER_CAPTIONS = 1_000_000
+CHECKED_CAPTIONS = 2000
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,10 @@ def splits_used(data: DataConfig, present: Collection[str], dataset: str) -> dic
         used["val"] = data.val_split
     for role, split in used.items():
         if split not in present:
+            hold_out = ", or to null for a hold-out" if role == "val" else ""
             raise UsageError(
                 f'Dataset "{dataset}" has no split "{split}". Set data.{role}_split to one of '
-                f"{', '.join(present)}."
+                f"{', '.join(present)}{hold_out}."
             )
     if used.get("val") == used["train"]:  # validating on the training images would say nothing
         del used["val"]
@@ -60,6 +65,24 @@ def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
 
 
 def train_tokenizer(subset: Subset, data: DataConfig) -> Tokenizer:
-    rows = subset.index_rows()
-    captions = (caption for row in rows for caption in row["captions"][: data.captions_per_image])
-    return Tokenizer.train(islice(captions, TOKENIZER_CAPTIONS), data.vocab_size)
+    return Tokenizer.train(islice(_captions(subset, data), TOKENIZER_CAPTIONS), data.vocab_size)
+
+
+def warn_of_lost_text(tokenizer: Tokenizer, subset: Subset, data: DataConfig) -> None:
+    sample = islice(_captions(subset, data), CHECKED_CAPTIONS)
+    encoded = [tokenizer.encode(caption, data.max_tokens + 1) for caption in sample]
+    cut = sum(len(tokens) > data.max_tokens for tokens in encoded) / len(encoded)
+    unknown = sum(UNKNOWN in tokens for tokens in encoded) / len(encoded)
+    if cut > 0.05:
+        log.warning("%.0f%% of the captions are cut to data.max_tokens tokens.", 100 * cut)
+    if unknown > 0.05:
+        log.warning(
+            "%.0f%% of the captions have characters that the tokenizer lacks. init.backbone, in "
+            "place of init.run, trains a new one.",
+            100 * unknown,
+        )
+
+
+def _captions(subset: Subset, data: DataConfig) -> Iterator[str]:
+    for row in subset.index_rows():
+        yield from row["captions"][: data.captions_per_image]

@@ -1,6 +1,7 @@
 """The training loop of every task: resume, step, evaluate, log, checkpoint."""
 
 import logging
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -25,6 +26,10 @@ log = logging.getLogger(__name__)
 
 # Well above the 16 halvings that fp16's loss scale may need at the start.
 MAX_SKIPPED_IN_A_ROW = 25
+_REMEDY = (
+    "The checkpoints are intact. Try a lower optim.lr or optim.backbone_lr, or "
+    "train.precision=fp32."
+)
 
 
 @dataclass
@@ -79,6 +84,8 @@ def train(task: Task, config: Config, run: RunFolder, world: World) -> Progress:
 
             selection = progress.selection
             decisive = last or selection.exhausted or selection.best_step == step
+            if last or selection.exhausted:
+                _require_usable(progress)
             if decisive or step % settings.checkpoint_every == 0:
                 _require_finite(stepper, step)
                 progress.seconds = meter.seconds_so_far()
@@ -119,9 +126,18 @@ def _require_finite(stepper: Stepper, step: int) -> None:
     skipped = int(stepper.skipped_in_a_row.item())
     if skipped >= MAX_SKIPPED_IN_A_ROW:
         raise PipelineError(
-            f"The gradient has not been finite for {skipped} steps, up to step {step}. The "
-            "checkpoints are intact. Try a lower optim.lr or optim.backbone_lr, or "
-            "train.precision=fp32."
+            f"The gradient has not been finite for {skipped} steps, up to step {step}. {_REMEDY}"
+        )
+
+
+def _require_usable(progress: Progress) -> None:
+    """Weights can be finite and still give outputs that are not."""
+    selection = progress.selection
+    keeps_an_earlier_step = selection.best_score and selection.best_step != progress.step
+    if not keeps_an_earlier_step and not math.isfinite(progress.metrics.get("val_loss", 0)):
+        raise PipelineError(
+            f"The validation loss at step {progress.step} is not finite: training has diverged. "
+            f"{_REMEDY}"
         )
 
 

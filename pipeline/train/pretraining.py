@@ -75,7 +75,8 @@ class Pretraining:
                     sums[place] += sum(self.model.losses(seen, batch).values())
             sums[2] += batch["count"]
         right, shuffled, count = map(sum, zip(*world.gather(sums.tolist()), strict=True))
-        return {"val_loss": right / max(count, 1), "val_loss_shuffled": shuffled / max(count, 1)}
+        sums_by_name = {"val_loss": right} | ({"val_loss_shuffled": shuffled} if images > 1 else {})
+        return {name: total / max(count, 1) for name, total in sums_by_name.items()}
 
     def _val_batch(self, positions: range) -> Batch:
         data, views, examples = self.config.data, [], []

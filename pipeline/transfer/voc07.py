@@ -75,6 +75,11 @@ def evaluate(
         if world.leads:
             batches = _with_progress(batches, len(data.files), world)
         features = all_features(backbone.eval(), batches, config, world)
+        if not np.isfinite(features).all():
+            raise UsageError(
+                "The backbone's features are not finite, so its training has diverged. Give "
+                "another --backbone or, if this is in fp16, set train.precision=fp32."
+            )
         if world.leads:
             stored.write_bytes(safetensors.numpy.save({"features": features}))
     scores = dict(zip(data.classes, data.scores(features, config, world), strict=True))

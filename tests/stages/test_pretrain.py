@@ -32,7 +32,7 @@ def test_the_paper_recipe_trains_on_real_coco_and_torchvision_loads_it(virtex, r
     short = "train.steps=2", "train.batch_size=2", "caption.previews=0"
     finished = virtex("pretrain", "--recipe", "paper", "--data", "d", "--local", "--json", *short)
     assert (finished.json["train_images"], finished.json["eval_images"]) == (127, 3)
-    assert "keeps its last checkpoint" in finished.err and "3 images are held out" in finished.err
+    assert "keeps its last checkpoint" in finished.err and "Images held out: 3" in finished.err
     tensors = safetensors.torch.load_file(finished.json["backbone"])
     misfits = torchvision.models.resnet50().load_state_dict(tensors, strict=False)
     assert (misfits.missing_keys, misfits.unexpected_keys) == (["fc.weight", "fc.bias"], [])
@@ -76,6 +76,7 @@ def test_fine_tuning_starts_from_a_backbone_file(virtex, tmp_path):
         (["train.stepz=3"], 'Did you mean "train.steps"'),
         (["--recipe", "smok"], 'Did you mean "smoke"'),
         (["--data", "nowhere"], 'no dataset "nowhere"'),
+        (["--data", "/data/coco"], "virtex shard"),
         (["--recipe", "paper"], "needs a dataset"),
         (["train.batch_size=0"], "train.batch_size"),
         (["model.width=100"], "multiple of 64"),

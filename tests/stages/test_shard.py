@@ -161,3 +161,16 @@ def test_a_bad_captions_file_is_named(shard, coco, content, said):
 
 def test_a_wrong_root_says_what_was_expected(shard, tmp_path):
     assert "annotations/captions_train2017.json" in shard(tmp_path).refusal
+
+
+def test_absolute_names_and_lists_of_captions(virtex, shard, coco, tmp_path):
+    image = next((coco / "train2017").iterdir())
+    content = {
+        "images": [{"id": "a", "file_name": str(image)}],
+        "annotations": [{"image_id": "a", "caption": ["one", "two"]}],
+    }
+    (tmp_path / "mine.json").write_text(json.dumps(content))
+    assert shard(tmp_path / "mine.json").json["rejected"] == 0
+    (sample,) = samples(virtex)
+    assert sample["jpg"] == image.read_bytes()
+    assert json.loads(sample["json"])["captions"] == ["one", "two"]

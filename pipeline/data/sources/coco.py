@@ -68,11 +68,12 @@ def _read(
     names = file_names(file, content)
     captions, rejects = _captions_by_image(file, content, names)
     classes, categories = _categories_by_image(instances) if instances else ((), {})
+    ids = {str(image["id"]): image["id"] for image in content["images"]}
     samples = []
     for image_id, name in names.items():
         if captions[image_id]:
             own = tuple(sorted(categories.get(image_id, ())))
-            samples.append(Sample(name, tuple(captions[image_id]), own))
+            samples.append(Sample(name, tuple(captions[image_id]), own, ids[image_id]))
         else:
             rejects.append(Reject(name, "it has no caption"))
     if not names:
@@ -87,15 +88,17 @@ def _captions_by_image(
     captions: dict[str, list[str]] = defaultdict(list)
     empty, unknown = [], {}
     for position, entry in enumerate(entries(file, content, "annotations", "image_id", "caption")):
-        image_id, caption = str(entry["image_id"]), entry["caption"]
+        image_id, given = str(entry["image_id"]), entry["caption"]
         if image_id not in names:
             unknown[image_id] = Reject(
                 f"image id {image_id}", f'it is not in "images" of {file.name}'
             )
-        elif isinstance(caption, str) and normalise(caption):
-            captions[image_id].append(caption)
-        else:
-            empty.append((image_id, f"annotations[{position}] of {file.name} holds no text"))
+            continue
+        for caption in given if isinstance(given, list) else [given]:
+            if isinstance(caption, str) and normalise(caption):
+                captions[image_id].append(caption)
+            else:
+                empty.append((image_id, f"annotations[{position}] of {file.name} holds no text"))
     dropped = [Reject(names[key], reason, "caption") for key, reason in empty if captions[key]]
     return captions, [*unknown.values(), *dropped]
 
@@ -129,6 +132,8 @@ def _image_folder(
         *(top / name for top in above for name in inner),
         *above[::-1],
     ]
+    if file.is_local and any(sample.path.startswith("/") for sample in samples[:1]):
+        places.append(Location.parse("/"))
     spread = samples[:: max(1, len(samples) // 10)]
     for place in places:
         if place.is_folder() and any((place / sample.path).is_file() for sample in spread):

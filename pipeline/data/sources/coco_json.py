@@ -16,7 +16,7 @@ def read_json(file: Location) -> Any:
     except json.JSONDecodeError as error:
         raise UsageError(
             f"{file} line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "Mend it there or, if it was cut short, download it again."
+            "It should be in COCO's JSON format. Mend it or, if it was cut short, fetch it again."
         ) from error
     except (UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{file} is not JSON text. Save it as UTF-8 JSON.") from error

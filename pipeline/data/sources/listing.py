@@ -13,6 +13,8 @@ class Sample:
     """The image's name as the source gives it."""
     captions: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
+    image_id: int | str | None = None
+    """As the source's annotations number it, so that captions can be scored against them."""
 
     @property
     def path(self) -> str:

@@ -34,7 +34,7 @@ def survey(task: str, root: Location, config: Config) -> Survey:
     require_workable(task, config.detection)
     if dataset.left_out:
         counts = (f"{why.replace('_', ' ')} {count:,}" for why, count in dataset.left_out.items())
-        log.info("Not trained on: %s.", ", ".join(counts))
+        log.info("%s does not train on: %s.", task, ", ".join(counts))
     records = () if task == "voc-det" else dataset.val.records
     names = [posixpath.basename(record.file.relative) for record in records]
     return Survey(dataset.identity(), len(dataset.train.records), len(dataset.val.records), names)
