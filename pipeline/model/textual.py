@@ -99,7 +99,7 @@ class TextualHead(nn.Module):
         width: int,
         depth: int,
         dropout: float,
-        init_std: float,
+        init_std: float = 0.02,
     ) -> None:
         super().__init__()
         self.projection = nn.Linear(channels, width)
