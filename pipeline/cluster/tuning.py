@@ -53,6 +53,7 @@ def with_tune(trials: Sequence[Trial], asha: Asha | None) -> dict[str, str | Non
     # A trial's driver takes no CPU, or the drivers could leave none for their workers.
     beside_this_driver = tune.PlacementGroupFactory([{_this_node(): 0.001}])
     os.environ.update(
+        RAY_AIR_NEW_OUTPUT="0",  # its banner would point to a temporary folder
         TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
         TUNE_DISABLE_SIGINT_HANDLER="1",
         TUNE_DISABLE_STRICT_METRIC_CHECKING="1",
