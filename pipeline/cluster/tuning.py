@@ -1,11 +1,13 @@
 """A sweep's trials side by side, through Ray Tune. Storage, not Tune, remembers what is done."""
 
+import io
 import logging
 import math
 import os
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import redirect_stdout
 from typing import Any
 
 import ray
@@ -53,14 +55,14 @@ def with_tune(trials: Sequence[Trial], asha: Asha | None) -> dict[str, str | Non
     # A trial's driver takes no CPU, or the drivers could leave none for their workers.
     beside_this_driver = tune.PlacementGroupFactory([{_this_node(): 0.001}])
     os.environ.update(
-        RAY_AIR_NEW_OUTPUT="0",  # its banner would point to a temporary folder
         TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
         TUNE_DISABLE_SIGINT_HANDLER="1",
         TUNE_DISABLE_STRICT_METRIC_CHECKING="1",
     )
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     log.info("Running %d trials, up to %d at once.", len(trials), at_once)
-    with tempfile.TemporaryDirectory() as unused:
+    # Tune's banner would send the user to that folder.
+    with tempfile.TemporaryDirectory() as unused, redirect_stdout(io.StringIO()):
         results = tune.Tuner(
             tune.with_resources(
                 tune.with_parameters(drive, references=[stored]), beside_this_driver
