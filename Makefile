@@ -35,7 +35,7 @@ demo: $(READY) ## Pretrain on generated scenes
 	@echo "Next, the whole study, from shards to a report: $(BIN)/python jobs/run.py"
 
 test: $(READY) ## Run the tests, with real Ray, MinIO and MLflow
-	$(BIN)/python -m pytest -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not slow' -n 2 --dist loadgroup
 
 test-slow: $(READY) ## Run the long scenarios
 	$(BIN)/python -m pytest -m slow

@@ -26,6 +26,7 @@ def pytest_configure(config):
     os.environ.update(
         HOME=str(home),
         CUDA_VISIBLE_DEVICES="",
+        RAY_worker_niceness="0",  # or the tests beside a cluster would starve it
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
@@ -37,6 +38,14 @@ def pytest_configure(config):
         AWS_EC2_METADATA_DISABLED="true",
         MINIO_UPDATE="off",
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Side by side, one process gets all tests with servers, and a file's others stay together."""
+    for item in items:
+        group = "servers" if item.get_closest_marker("cluster") else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
