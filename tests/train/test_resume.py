@@ -55,7 +55,7 @@ def test_one_worker_resumes_exactly_with_any_loader_processes(virtex, whole):
     assert sorted(point.step for point in curve) == list(range(1, 25))
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_two_workers_resume_exactly(on_cluster):
     arguments = *RUN, "--name", "whole", "cluster.workers=2"
     assert on_cluster.start(*arguments).finish().json["workers"] == 2
