@@ -4,7 +4,7 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 PYTHON ?= python3
 TORCH ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
 
-.PHONY: help env demo test test-slow lint check docs
+.PHONY: help env demo test test-slow lint check docs bench
 
 help: ## List these tasks
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -48,6 +48,9 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 
 check: lint ## Lint, and run the tests that need no cluster
 	$(BIN)/python -m pytest -m 'not slow and not cluster'
+
+bench: $(READY) ## Measure the step, the loader and both together, against plain PyTorch
+	$(BIN)/python -m benchmarks.speed
 
 docs: $(READY) ## Write docs/config.md again, from pipeline/config.py
 	$(BIN)/python docs/config_page.py

@@ -17,6 +17,7 @@ PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
+Range = Annotated[str, Field(pattern=r"^[1-9]\d* ?- ?[1-9]\d*$")]
 
 Architecture = Literal[
     "resnet18",
@@ -68,7 +69,7 @@ class InitConfig:
 @dataclass(frozen=True)
 class DataConfig:
     dataset: str | None = None
-    """A sharded dataset's name; `--data` sets it."""
+    """A sharded dataset's name, or several with weights as `coco:3,web:1`; `--data` sets it."""
     train_split: str = "train"
     """The split to train on."""
     val_split: str | None = "val"
@@ -103,6 +104,9 @@ class DataConfig:
     """Where a node keeps remote shards. Unset: `$VIRTEX_CACHE`, else `~/.cache/virtex`."""
     cache_gb: Positive = 50.0
     """The most that a node keeps there."""
+    max_replaced: Share = 0.01
+    """An image in another tool's tar that does not decode is replaced. The run stops once such
+    images pass both 20 and this share of the images seen."""
 
 
 @dataclass(frozen=True)
@@ -248,9 +252,9 @@ class StudyConfig:
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    workers: Count | None = None
-    """Unset: one per GPU of the cluster or, without GPUs, one per node; never more than the
-    batch size."""
+    workers: Count | Range | None = None
+    """A number, or a range such as `2-8`. Unset: one per GPU of the cluster or, without GPUs, one
+    per node; never more than the batch size."""
     stage_workers: Count = 1
     """In a sweep or a study, each run's workers where `cluster.workers` is unset; fewer if the
     cluster or the batch is smaller."""
@@ -262,7 +266,7 @@ class ClusterConfig:
     max_restarts: Whole = 3
     """Restarts after a worker's failure, counted since the last new checkpoint."""
     timeout_seconds: Count = 1800
-    """How long a worker waits for the others within a step."""
+    """A worker that shows no progress for so long counts as hung, and the run is restarted."""
 
 
 @dataclass(frozen=True)

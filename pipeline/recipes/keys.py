@@ -25,6 +25,7 @@ OPERATIONAL = (
     "data.cache_dir",
     "data.cache_gb",
     "data.loader_workers",
+    "data.max_replaced",
     "train.compile",
     "train.log_every",
     "train.eval_every",
