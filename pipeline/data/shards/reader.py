@@ -27,6 +27,8 @@ class Stored:
     captions: list[str]
     labels: list[int]
     """Positions in the subset's classes."""
+    replaced: bool = False
+    """It stands in for a sample whose image does not decode."""
 
 
 class Reader:
