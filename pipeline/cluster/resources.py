@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.config import Config
 from pipeline.errors import UsageError
-from pipeline.stages.compute import Placement
+from pipeline.stages.compute import Placement, workers_wanted
 
 MOST_DEFAULT_CPUS = 8
 
@@ -38,12 +38,8 @@ def needs(placement: Placement) -> dict[str, int]:
 
 def choose_placement(config: Config, capacity: Capacity, lone: bool = True) -> Placement:
     cluster, batch_size = config.cluster, config.train.batch_size
-    if cluster.workers and cluster.workers > batch_size:
-        raise UsageError(
-            f"cluster.workers is {cluster.workers}, more than the {batch_size} images of "
-            "train.batch_size. Lower the one or raise the other."
-        )
-    wanted = cluster.workers or (None if lone else cluster.stage_workers)
+    allowed = workers_wanted(config)
+    wanted = allowed[-1] if allowed else None if lone else cluster.stage_workers
     if capacity.total("GPU") or (capacity.limits or {}).get("GPU"):
         placement = Placement(wanted or capacity.total("GPU"), True, cluster.cpus_per_worker or 0)
     elif wanted:
@@ -54,13 +50,13 @@ def choose_placement(config: Config, capacity: Capacity, lone: bool = True) -> P
         placement = Placement(len(cpus), False, each, spread=True)
 
     room = _room(placement, capacity, cluster.autoscaling)
-    workers = cluster.workers or max(1, int(min(placement.workers, batch_size, room)))
+    workers = max(allowed[0] if allowed else 1, int(min(placement.workers, batch_size, room)))
     if workers > room:
         each_needs = " and ".join(f"{amount} {name}" for name, amount in needs(placement).items())
         raise UsageError(
-            f"cluster.workers is {workers}, and the cluster has room for {room} with "
-            f"{each_needs} each. Lower cluster.workers or cluster.cpus_per_worker, add nodes, or "
-            "set cluster.autoscaling=true to wait for them."
+            f"cluster.workers is {cluster.workers or workers}, and the cluster has room for {room} "
+            f"with {each_needs} each. Lower cluster.workers or cluster.cpus_per_worker, add nodes, "
+            "or set cluster.autoscaling=true to wait for them."
         )
     per_node = min(workers, max(1, *capacity.room_for(placement)))
     return replace(placement, workers=workers, per_node=per_node, share=workers / room)

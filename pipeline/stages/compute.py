@@ -36,6 +36,24 @@ class Placement:
     """How much of the cluster they take."""
 
 
+def workers_wanted(config: Config) -> range | None:
+    """The numbers of workers that `cluster.workers` and the batch allow; None if it is unset."""
+    given, batch_size = config.cluster.workers, config.train.batch_size
+    if given is None:
+        return None
+    ends = [int(end) for end in str(given).split("-")]
+    if ends[0] > ends[-1]:
+        raise UsageError(
+            f"cluster.workers is {given}. Give the smaller number first: {ends[-1]}-{ends[0]}."
+        )
+    if ends[0] > batch_size:
+        raise UsageError(
+            f"cluster.workers is {given}, more than the {batch_size} images of "
+            "train.batch_size. Lower the one or raise the other."
+        )
+    return range(ends[0], min(ends[-1], batch_size) + 1)
+
+
 class Compute(Protocol):
     def require_shared(self, storage: Location, *inputs: Location) -> None:
         """Refuses places that some node cannot reach."""
@@ -65,10 +83,10 @@ class LocalCompute:
     def place(self, config: Config) -> Placement:
         import torch
 
-        if (workers := config.cluster.workers or 1) > 1:
+        if 1 not in (workers_wanted(config) or [1]):
             raise UsageError(
-                f"cluster.workers is {workers}, and --local runs one. Drop --local or set "
-                "cluster.workers=1."
+                f"cluster.workers is {config.cluster.workers}, and --local runs one. Drop --local "
+                "or set cluster.workers=1."
             )
         return Placement(1, torch.cuda.is_available())
 

@@ -39,3 +39,14 @@ def test_workers_that_can_never_come_are_refused():
 def test_an_autoscaling_cluster_is_waited_for():
     assert place([{}], {"GPU": 32}, workers=32).gpu
     assert place(GPUS, workers=64, autoscaling=True).workers == 64
+
+
+def test_a_range_takes_as_many_as_the_cluster_and_the_batch_allow():
+    assert place(GPUS, workers="2-8").workers == 8
+    assert place(GPUS, workers="2 - 64").workers == 16
+    assert place(GPUS, workers="2-64", batch=6).workers == 6
+    assert place([{}], {"GPU": 32}, workers="2-64").workers == 32
+    with pytest.raises(UsageError, match="is 17-20, and the cluster has room for 16"):
+        place(GPUS, workers="17-20")
+    with pytest.raises(UsageError, match="smaller number first: 2-8"):
+        place(GPUS, workers="8-2")
