@@ -16,6 +16,7 @@ from types import ModuleType
 from pipeline import __version__
 from pipeline.errors import PipelineError, UsageError, explained_exhaustion, without_secrets
 from pipeline.progress import log_to_stderr
+from pipeline.runs.stopping import interruptible
 from pipeline.storage import storage_root, to_json
 
 COMMANDS = {
@@ -31,6 +32,7 @@ COMMANDS = {
     "report": "report",
     "status": "status",
     "sync": "sync",
+    "doctor": "doctor",
 }
 """Each command's module."""
 
@@ -43,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = _module(name)
     log_to_stderr()
     try:
-        with _stdout_to_stderr(), explained_exhaustion():
+        with interruptible(), _stdout_to_stderr(), explained_exhaustion():
             args.storage = storage_root(args.storage)
             result = command.run(args)
     except PipelineError as error:
