@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from pipeline.cluster.board import pass_stops_on, standing_in
 from pipeline.cluster.connection import EMBEDDED, connect
 from pipeline.cluster.resources import Capacity, choose_placement
+from pipeline.cluster.room import Room, present_capacity
 from pipeline.config import Config
 from pipeline.errors import PipelineError, UsageError, explained_exhaustion
 from pipeline.stages.compute import Compute, Done, Item, Placement
@@ -34,8 +36,7 @@ class RayCompute:
 
     def capacity(self) -> Capacity:
         connect()
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return Capacity(nodes, ray._private.state.state.get_max_resources_from_cluster_config())
+        return present_capacity()
 
     def place(self, config: Config) -> Placement:
         return choose_placement(config, self.capacity(), self.lone)
@@ -74,15 +75,16 @@ class RayCompute:
     ) -> Outcome:
         from pipeline.cluster.training import run_workers  # sharding need not import torch
 
-        return run_workers(work, placement, config)
+        return run_workers(work, Room(placement, config, self.lone))
 
     def submit(self, stage: Callable[[Compute], Done]) -> Future[Done]:
         connect()
+        pass_stops_on()
         environment = driver_environment()
 
         def stage_driver() -> Done:
-            os.environ.update(environment)
-            return stage(self)
+            with standing_in(environment):
+                return stage(self)
 
         task = on_node(ray.get_runtime_context().get_node_id(), stage_driver)
         future: Future[Done] = task.options(max_retries=0).remote().future()

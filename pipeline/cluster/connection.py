@@ -5,13 +5,17 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
+from typing import Any
 
 import ray
 
 from pipeline.errors import UsageError
+from pipeline.runs.stopping import shielding_children
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +37,22 @@ def connect() -> None:
     if address.startswith(("http://", "https://", "ray://")):
         raise UsageError(f"RAY_ADDRESS is {address}, which a driver cannot join. {remedy}")
     try:
-        ray.init(logging_level=logging.ERROR)
+        _init(logging_level=logging.ERROR)
     except ConnectionError as error:
         raise UsageError(f"No Ray answers at RAY_ADDRESS={address}. {remedy}") from error
+
+
+def _init(**options: Any) -> None:
+    """Ray would take SIGTERM over, and its processes would die of one sent to the whole group."""
+    ours = signal.getsignal(signal.SIGTERM)
+    try:
+        with shielding_children():
+            ray.init(**options)
+    except SystemExit:  # from Ray's own handler
+        raise KeyboardInterrupt from None
+    finally:
+        if callable(ours) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, ours)
 
 
 def _start_embedded() -> None:
@@ -56,7 +73,7 @@ def _start_embedded() -> None:
         NCCL_SOCKET_IFNAME=loopback,
     )
     try:
-        ray.init(
+        _init(
             address="local",
             include_dashboard=False,
             logging_level=logging.ERROR,

@@ -1,11 +1,12 @@
-"""One start of a run's workers, through Ray Train."""
+"""One start of a run's workers, through Ray Train, watched for hangs and stops."""
 
 import logging
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
@@ -14,16 +15,23 @@ import ray.train.torch
 import torch
 from ray.train.torch import TorchConfig, TorchTrainer
 
+from pipeline.cluster.board import POLL_SECONDS, News, board, keep_reporting, new_start
 from pipeline.cluster.connection import EMBEDDED
 from pipeline.cluster.resources import needs
-from pipeline.config import Config
+from pipeline.cluster.room import LOOK_SECONDS, Room
 from pipeline.errors import PipelineError
 from pipeline.progress import log_to_stderr
-from pipeline.stages.compute import Placement, WorkerLostError
+from pipeline.runs import stopping
+from pipeline.stages.compute import ResizeError, WorkerLostError, hung
+from pipeline.train.pulse import Pulse
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
+
+SECONDS_TO_START = 600
+"""Allowed beside `cluster.timeout_seconds`, for imports and runtime environments."""
+SECONDS_TO_RELEASE = 60
 
 
 class _Trainer(TorchTrainer):
@@ -34,47 +42,98 @@ class _Trainer(TorchTrainer):
         return [c for c in super()._create_default_callbacks() if type(c).__name__ not in unwanted]
 
 
-def run_workers(work: Callable[[World], Outcome], placement: Placement, config: Config) -> Outcome:
-    free = ray.available_resources()
-    for name, amount in needs(placement).items():
-        if (wanted := amount * placement.workers) > free.get(name, 0):
-            log.info("Waiting for %d %s; %d are free now.", wanted, name, free.get(name, 0))
+def run_workers(work: Callable[[World], Outcome], room: Room) -> Outcome:
+    board()  # its process starts while we wait
+    room.wait()
+    fitting: Future[Any] = Future()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
+        try:
+            with new_start() as start, stopping.postponed():
+                _off_the_main_thread(_trainer(work, room, start, unused).fit, fitting)
+                _supervise(fitting, start, room)
+        except (WorkerLostError, ResizeError):
+            wait([fitting], SECONDS_TO_RELEASE)  # the next start needs these workers' resources
+            raise
+    stopping.honour()
+    try:
+        outcome: Outcome = fitting.result().return_value
+    except ray.train.TrainingFailedError as error:
+        raise _cause_of(error, room) from None
+    except ray.exceptions.RayActorError as error:
+        raise WorkerLostError("Ray Train's controller died.") from error
+    return outcome
+
+
+def _trainer(work: Callable[[World], Outcome], room: Room, start: str, unused: str) -> TorchTrainer:
+    placement, timeout, actor = room.placement, room.config.cluster.timeout_seconds, board()
 
     def on_worker() -> Outcome:
         log_to_stderr()
         logging.root.setLevel(logging.WARNING)  # Ray Train would show every library's INFO lines
         if placement.cpus and not placement.gpu:
             torch.set_num_threads(placement.cpus)
-        local_size = ray.train.get_context().get_local_world_size()
-        node = ray.get_runtime_context().get_node_id()[:12]
-        return work(World.joined(ray.train.torch.get_device(), local_size, node))
-
-    with tempfile.TemporaryDirectory() as unused:  # our checkpoints are the only ones
-        trainer = _Trainer(
-            on_worker,
-            torch_config=TorchConfig(timeout_s=config.cluster.timeout_seconds),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=placement.workers,
-                use_gpu=placement.gpu,
-                resources_per_worker={"CPU": 0} | needs(placement),
-                placement_strategy="SPREAD" if placement.spread else "PACK",
-            ),
-            run_config=ray.train.RunConfig(
-                storage_path=unused,
-                failure_config=ray.train.FailureConfig(max_failures=0),
-                logging_config=ray.train.LoggingConfig(log_level="CRITICAL"),
-            ),
-        )
+        context, node = ray.train.get_context(), ray.get_runtime_context().get_node_id()[:12]
+        keep_reporting(actor, start, Pulse(timeout).has_moved, leads=not context.get_world_rank())
+        world = World.joined(ray.train.torch.get_device(), context.get_local_world_size(), node)
         try:
-            outcome: Outcome = _off_the_main_thread(trainer.fit).return_value
-        except ray.train.TrainingFailedError as error:
-            raise _cause_of(error) from None
-    return outcome
+            return work(world)
+        except KeyboardInterrupt:  # it has saved, and the driver ends all workers together
+            threading.Event().wait()
+            raise
+
+    return _Trainer(
+        on_worker,
+        torch_config=TorchConfig(timeout_s=timeout + SECONDS_TO_START),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=placement.workers,
+            use_gpu=placement.gpu,
+            resources_per_worker={"CPU": 0} | needs(placement),
+            placement_strategy=room.strategy,
+        ),
+        run_config=ray.train.RunConfig(
+            storage_path=unused,  # our checkpoints and restarts are the only ones
+            failure_config=ray.train.FailureConfig(
+                max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+            ),
+            logging_config=ray.train.LoggingConfig(log_level="CRITICAL"),
+        ),
+    )
 
 
-def _off_the_main_thread(function: Callable[[], Any]) -> Any:
+def _supervise(fitting: Future[Any], start: str, room: Room) -> None:
+    """Returns when Ray Train has ended, or when a stop has nothing more to wait for.
+
+    A worker that hangs soon holds up all the others, so the run has hung when none moves.
+    """
+    timeout = room.config.cluster.timeout_seconds
+    seen, larger = (0, 0), None
+    moved_at = looked_at = time.monotonic()
+    while not wait([fitting], POLL_SECONDS).done:
+        news: News = ray.get(board().news.remote(start))
+        if news.halted and ray.get(board().is_stopping.remote()):
+            stopping.ask()
+        if stopping.asked() or larger:
+            board().halt.remote(start)
+            if news.may_be_killed and stopping.asked():
+                return
+            if news.may_be_killed and larger:
+                raise ResizeError(larger)
+        now = time.monotonic()
+        if seen != (news.joined, news.moves):
+            seen, moved_at = (news.joined, news.moves), now
+        elif news.joined and now - moved_at > timeout:
+            raise hung(timeout)
+        elif now - moved_at > timeout + SECONDS_TO_START:
+            raise PipelineError(
+                f"Ray has not started the workers in {now - moved_at:.0f} s. Check the nodes with "
+                "`ray status`, and repeat the command to resume."
+            )
+        if news.unsaved and not larger and now - looked_at > LOOK_SECONDS:
+            larger, looked_at = room.more(), now
+
+
+def _off_the_main_thread(function: Callable[[], Any], future: Future[Any]) -> None:
     """On the main thread, Ray Train would turn Ctrl-C into exit status 0."""
-    future: Future[Any] = Future()
 
     def call() -> None:
         try:
@@ -83,12 +142,17 @@ def _off_the_main_thread(function: Callable[[], Any]) -> Any:
             future.set_exception(error)
 
     threading.Thread(target=call, daemon=True).start()
-    return future.result()
 
 
-def _cause_of(error: Exception) -> Exception:
+def _cause_of(error: Exception, room: Room) -> Exception:
     """One worker's clear message explains the broken connections of the others."""
-    for failure in getattr(error, "worker_failures", {}).values():
+    failures = list(getattr(error, "worker_failures", {}).values())
+    for failure in failures:
         if isinstance(failure, PipelineError):
             return failure
+    if "StartupTimeout" in type(getattr(error, "controller_failure", None)).__name__:
+        return ResizeError(room.placement)  # its room was taken at the last moment: wait again
+    for failure in failures:
+        if isinstance(getattr(failure, "health_check_failure", None), ray.exceptions.RayError):
+            return WorkerLostError(f"{error}\nIts process or its node died.")
     return WorkerLostError(str(error))

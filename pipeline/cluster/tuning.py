@@ -14,8 +14,11 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
+from pipeline.cluster.board import pass_stops_on, standing_in
 from pipeline.cluster.compute import RayCompute, driver_environment
+from pipeline.errors import PipelineError
 from pipeline.recipes.sweeps import Asha
+from pipeline.runs import stopping
 from pipeline.runs.folder import seconds_between_visits
 from pipeline.stages.trials import Trial
 
@@ -46,11 +49,15 @@ def with_tune(trials: Sequence[Trial], asha: Asha | None) -> dict[str, str | Non
     configs = (stage.config for trial in trials for stage in trial.stages.values())
     share = max(compute.place(config).share for config in configs if config)
     at_once = max(1, min(MOST_AT_ONCE, math.floor(1.0001 / max(share, 1 / MOST_AT_ONCE))))
+    pass_stops_on()
     stored = ray.put(trials)  # once, because their probes' data is shared
 
     def drive(config: dict[str, int], references: list[Any]) -> None:
-        os.environ.update(environment)
-        _drive(ray.get(references[0])[config["trial"]], compute, report_probes=bool(asha))
+        try:
+            with standing_in(environment):
+                _drive(ray.get(references[0])[config["trial"]], compute, report_probes=bool(asha))
+        except PipelineError as error:
+            tune.report({"error": str(error)})
 
     # A trial's driver takes no CPU, or the drivers could leave none for their workers.
     beside_this_driver = tune.PlacementGroupFactory([{_this_node(): 0.001}])
@@ -75,6 +82,7 @@ def with_tune(trials: Sequence[Trial], asha: Asha | None) -> dict[str, str | Non
             ),
             run_config=tune.RunConfig(name="sweep", storage_path=unused, verbose=0),
         ).fit()
+        stopping.honour()
         ended = {each.config["trial"]: each.metrics.get("error") for each in results if each.config}
     lost = "Its driver's process was lost. Repeat the command to resume."
     return {

@@ -4,7 +4,6 @@ The holder keeps rewriting `lease-N.json`. Whoever sees it stand still creates `
 which only one process can. No clocks are compared, so nodes may disagree about the time.
 """
 
-import _thread
 import json
 import logging
 import os
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, UsageError
+from pipeline.runs.stopping import raise_in_main_thread
 from pipeline.storage import Location
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def lease(folder: Location, what: str, *, wait: bool = False) -> Iterator[None]:
             with suppress(Exception):  # an outage of the storage is for the work itself to report
                 if max(_numbers(folder), default=number) > number:
                     lost.set()
-                    _thread.interrupt_main()
+                    raise_in_main_thread(KeyboardInterrupt())
                 else:
                     _file(folder, number).write_bytes(_beat())
 
@@ -56,6 +56,8 @@ def lease(folder: Location, what: str, *, wait: bool = False) -> Iterator[None]:
             for held in _numbers(folder):
                 if held <= number:
                     _file(folder, held).delete()
+            if folder.is_local:
+                os.rmdir(folder.path)  # only if it is empty, as after a refusal
 
 
 def looks_held(folder: Location) -> bool:
@@ -82,11 +84,12 @@ def _wait_until_stale(file: Location, what: str, wait: bool) -> None:
     if _has_died(json.loads(first or "{}")):
         return
     log.info("Another process has started %s. Waiting to see whether it is still at work.", what)
-    deadline = time.monotonic() + STALE_SECONDS
-    while time.monotonic() < deadline:
+    still = 0.0  # counted, not timed: the holder cannot write while the storage is down
+    while still < STALE_SECONDS:
         time.sleep(BEAT_SECONDS / 4)
+        still += BEAT_SECONDS / 4
         if (latest := file.read_bytes()) != first and wait:
-            first, deadline = latest, time.monotonic() + STALE_SECONDS
+            first, still = latest, 0.0
         elif latest != first:
             holder = json.loads(latest)
             raise UsageError(

@@ -36,6 +36,18 @@ class Placement:
     """How much of the cluster they take."""
 
 
+class ResizeError(Exception):
+    """The run should start again with other workers. It is no failure."""
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self.placement = placement
+
+
+def hung(seconds: int) -> WorkerLostError:
+    return WorkerLostError(f"It hung: no progress for {seconds} s, see cluster.timeout_seconds.")
+
+
 def workers_wanted(config: Config) -> range | None:
     """The numbers of workers that `cluster.workers` and the batch allow; None if it is unset."""
     given, batch_size = config.cluster.workers, config.train.batch_size
@@ -67,7 +79,10 @@ class Compute(Protocol):
     def train(
         self, work: Callable[[World], Outcome], placement: Placement, config: Config
     ) -> Outcome:
-        """Runs `work` on every worker, and returns the leader's outcome."""
+        """Runs `work` on every worker, and returns the leader's outcome.
+
+        Raises WorkerLostError or ResizeError for the caller to start it again.
+        """
 
     def submit(self, stage: Callable[[Compute], Done]) -> Future[Done]:
         """Runs a stage's driver beside this one. It holds no resources of its own."""
@@ -93,9 +108,16 @@ class LocalCompute:
     def train(
         self, work: Callable[[World], Outcome], placement: Placement, config: Config
     ) -> Outcome:
+        from pipeline.stages.watchdog import watchdog
         from pipeline.train.world import World
 
-        return work(World.alone())
+        try:
+            with watchdog(config.cluster.timeout_seconds):
+                return work(World.alone())
+        except RuntimeError as error:
+            if str(error).startswith("DataLoader worker"):  # torch has no type for its death
+                raise WorkerLostError(str(error)) from error
+            raise
 
     def submit(self, stage: Callable[[Compute], Done]) -> Future[Done]:
         future: Future[Done] = Future()

@@ -16,11 +16,12 @@ from pipeline.errors import PipelineError, UsageError, explained_exhaustion
 from pipeline.model.backbone_sources import BackboneSource
 from pipeline.recipes.keys import DEFAULTS, Settings, defining, settings_of
 from pipeline.recipes.resolve import as_recipe
+from pipeline.runs import stopping
 from pipeline.runs.code_version import code_version
 from pipeline.runs.folder import Result, RunFolder, RunRecord, run_identity
 from pipeline.runs.lease import lease
 from pipeline.runs.watch import watching
-from pipeline.stages.compute import Compute, Placement, WorkerLostError
+from pipeline.stages.compute import Compute, Placement, ResizeError, WorkerLostError
 from pipeline.storage import Location
 from pipeline.tracking.tracker import Tracker
 from pipeline.train.checkpoints import Checkpoints
@@ -61,6 +62,7 @@ class Work:
     on_each_worker: Callable[[World], Outcome]
 
 
+@stopping.interruptible()
 def conduct(
     experiment: Experiment,
     run: RunFolder,
@@ -77,14 +79,11 @@ def conduct(
     with lease(run.location, f'run "{run.name}"'):
         if result := stored_result(experiment, run):  # finished while we waited for the lease
             return result
-        work = prepare(placement)
-        about = work.about | _describe(placement, experiment.config)
-        open_run(experiment, run, work.steps, about)
-        log.info("Running %s on %s.", run.name, workers_in_words(placement))
+        starts = _Starts(experiment, run, compute, prepare, placement)
         tracker = Tracker(run)
         try:
-            with watching(run, work.steps, experiment.config.train.batch_size):
-                outcome = _train_with_restarts(work, run, experiment.config, placement, compute)
+            with watching(run, starts.work.steps, experiment.config.train.batch_size):
+                outcome = starts.until_finished()
         except BaseException as error:
             tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
@@ -94,7 +93,7 @@ def conduct(
             "step": outcome.step,
             "metrics": dict(outcome.metrics),
             "backbone": str(run.backbone),
-            **about,
+            **starts.about,
             **outcome.details,
         }
         return run.write_result(result | {"mlflow_run_id": tracker.end("FINISHED", result)})
@@ -173,24 +172,55 @@ def _differences(record: RunRecord, experiment: Experiment) -> str:
     return "; ".join(keys + inputs)
 
 
-def _train_with_restarts(
-    work: Work, run: RunFolder, config: Config, placement: Placement, compute: Compute
-) -> Outcome:
-    failures, reached = 0, Checkpoints(run.checkpoints).steps()[-1:]
-    while True:
-        try:
-            return compute.train(partial(_on_worker, work, run, config), placement, config)
-        except WorkerLostError as error:
-            latest = Checkpoints(run.checkpoints).steps()[-1:]
-            failures, reached = 1 if latest > reached else failures + 1, latest
-            if failures > config.cluster.max_restarts:
-                raise PipelineError(
-                    f"{run.name} failed {failures} times without a new checkpoint "
-                    f"(cluster.max_restarts). Repeat the command to resume. "
-                    f"The last cause:\n{error}"
-                ) from error
-            cause = str(error).strip().splitlines()[-1]
-            log.warning("A worker failed (%s). Restarting from the last checkpoint.", cause)
+class _Starts:
+    """A run's workers, started as often as it takes."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        run: RunFolder,
+        compute: Compute,
+        prepare: Callable[[Placement], Work],
+        placement: Placement,
+    ) -> None:
+        self.experiment, self.run, self.compute, self.prepare = experiment, run, compute, prepare
+        self._move_to(placement)
+
+    def until_finished(self) -> Outcome:
+        run, config = self.run, self.experiment.config
+        failures, reached = 0, self._last_checkpoint()
+        while True:
+            try:
+                work = partial(_on_worker, self.work, run, config)
+                return self.compute.train(work, self.placement, config)
+            except KeyboardInterrupt:
+                if step := self._last_checkpoint():
+                    log.info("%s stopped. Its last checkpoint is at step %d.", run.name, step)
+                raise
+            except ResizeError as resize:
+                if resize.placement != self.placement:
+                    self._move_to(resize.placement)
+            except WorkerLostError as error:
+                latest = self._last_checkpoint()
+                failures, reached = 1 if latest != reached else failures + 1, latest
+                if failures > config.cluster.max_restarts:
+                    raise PipelineError(
+                        f"{run.name} failed {failures} times without a new checkpoint "
+                        f"(cluster.max_restarts). Repeat the command to resume. "
+                        f"The last cause:\n{error}"
+                    ) from error
+                cause = str(error).strip().splitlines()[-1].rstrip(".")
+                log.warning("A worker failed (%s). Restarting from the last checkpoint.", cause)
+            stopping.honour()
+
+    def _move_to(self, placement: Placement) -> None:
+        self.placement, self.work = placement, self.prepare(placement)
+        self.about = self.work.about | _describe(placement, self.experiment.config)
+        open_run(self.experiment, self.run, self.work.steps, self.about)
+        log.info("Running %s on %s.", self.run.name, workers_in_words(placement))
+
+    def _last_checkpoint(self) -> int:
+        return max(Checkpoints(self.run.checkpoints).steps(), default=0)
 
 
 def _on_worker(work: Work, run: RunFolder, config: Config, world: World) -> Outcome:

@@ -10,6 +10,7 @@ from functools import partial
 from pipeline.config import Config
 from pipeline.errors import PipelineError, explained_exhaustion, without_secrets
 from pipeline.progress import log_to_stderr
+from pipeline.runs import stopping
 from pipeline.runs.folder import Result, RunFolder
 from pipeline.stages.compute import Compute
 from pipeline.stages.conduct import Experiment, stored_result
@@ -93,7 +94,9 @@ def run_stages(
         on_change(states)
         if not running:
             return states
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
+        ended = wait(running, return_when=FIRST_COMPLETED).done
+        stopping.honour()  # a stage that was stopped has not failed
+        for future in ended:
             stage = running.pop(future)
             lost = future.exception()
             error = f"Its process was lost: {lost}" if lost else future.result()

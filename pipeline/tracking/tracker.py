@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 
 import pipeline
 from pipeline.runs.folder import Result, RunFolder
+from pipeline.runs.stopping import shielding_children
 from pipeline.storage import to_json
 from pipeline.tracking.address import tracking_uri
 
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 # How long MLflow may have been silent before the end of a run stops waiting for it.
 _PATIENCE = {"starting": 60.0, "ready": 6.0, "answered": 12.0, "down": 2.0}
 _PATIENCE_WITH_A_FILE = 120.0
+_LONGEST_WAIT_WHEN_STOPPED = 5.0
 
 
 class Tracker:
@@ -29,13 +32,14 @@ class Tracker:
         self.run_id: str | None = None
         self._state, self._heard = "starting", time.monotonic()
         paths = [str(Path(pipeline.__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
-        self._follower = subprocess.Popen(
-            [sys.executable, "-P", "-m", "pipeline.tracking.follower"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-            start_new_session=True,  # Ctrl-C is for the driver, which then says how the run ended
-        )
+        with shielding_children():  # signals are for the driver, which then says how the run ended
+            self._follower = subprocess.Popen(
+                [sys.executable, "-P", "-m", "pipeline.tracking.follower"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+                start_new_session=True,
+            )
         self._tell({"storage": [run.storage.base, run.storage.relative], "name": run.name})
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -46,7 +50,8 @@ class Tracker:
         if self._state != "ready":  # an idle follower has had no reason to speak
             self._heard = time.monotonic()
         is_file = tracking_uri(self.run.storage).startswith("sqlite:")
-        while self._listener.is_alive():
+        deadline = time.monotonic() + _LONGEST_WAIT_WHEN_STOPPED if status == "KILLED" else math.inf
+        while self._listener.is_alive() and time.monotonic() < deadline:
             patience = _PATIENCE_WITH_A_FILE if is_file else _PATIENCE.get(self._state, 2.0)
             if time.monotonic() - self._heard > patience:
                 break

@@ -11,12 +11,12 @@ from pipeline.train.checkpoints import Checkpoint, Checkpoints
 
 
 class Journal:
-    def __init__(self, run: RunFolder, resumed_at: int, keep: int) -> None:
+    def __init__(self, run: RunFolder, logged: int, keep: int) -> None:
         self.run, self.keep = run, keep
         self.checkpoints = Checkpoints(run.checkpoints)
         run.checkpoints.discard_partial_writes()
         # Rows past the checkpoint belong to steps that are about to run again.
-        self._lines = [to_json(row) for row in run.rows() if row["step"] <= resumed_at]
+        self._lines = [to_json(row) for row in run.rows() if row["step"] <= logged]
         self._write_rows()
         self._writer = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None

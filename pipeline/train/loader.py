@@ -1,13 +1,17 @@
 """Builds batches ahead of their use, in loader processes, and moves them to the device."""
 
+import atexit
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, explained_exhaustion
+from pipeline.runs.stopping import shielding_children
+from pipeline.train import pulse
 from pipeline.train.world import World
 
 Batch = dict[str, Any]
@@ -17,10 +21,10 @@ Item = TypeVar("Item")
 
 def load_ahead(
     build: Callable[[Key], Item], keys: Sequence[Key], world: World, workers: int | None
-) -> Iterator[Item]:
+) -> Generator[Item, None, None]:
     """`build(key)` for each key, in order. `workers` is `data.loader_workers`."""
     processes = min(world.loader_workers(workers), len(keys))
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), shielding_children():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         items = iter(
             DataLoader(
@@ -33,10 +37,26 @@ def load_ahead(
                 generator=torch.Generator(),  # or it would draw from the model's
             )
         )
-    for item in items:
-        if isinstance(item, PipelineError):
-            raise item
-        yield item
+    end = partial(_end_processes, items)
+    atexit.register(end)
+    try:
+        for number, item in enumerate(items):
+            if isinstance(item, PipelineError):
+                raise item
+            pulse.beat(next_is_due=number > 0)  # the first may have to be compiled for
+            yield item
+    finally:
+        pulse.beat(next_is_due=False)
+        atexit.unregister(end)
+        end()
+
+
+def _end_processes(items: Any) -> None:
+    """Torch would end one that is stuck with SIGTERM, from which they are shielded."""
+    if processes := getattr(items, "_workers", ()):
+        items._shutdown_workers()
+        for process in processes:
+            process.kill()
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
@@ -55,6 +75,7 @@ class _Built(Dataset[Any], Generic[Key, Item]):
 
     def __getitem__(self, index: int) -> Item | PipelineError:
         try:
-            return self.build(self.keys[index])
+            with explained_exhaustion():
+                return self.build(self.keys[index])
         except PipelineError as error:  # raised, it would reach the user wrapped in a traceback
             return error

@@ -1,174 +1,167 @@
 """The training loop of every task: resume, step, evaluate, log, checkpoint."""
 
-import logging
-import math
 import time
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import torch
 
 from pipeline.config import Config
 from pipeline.data.order import micro_batches
-from pipeline.errors import PipelineError
 from pipeline.runs.folder import RunFolder
-from pipeline.train.checkpoints import Checkpoint, Checkpoints
+from pipeline.train import pulse
+from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.journal import Journal
-from pipeline.train.loader import load_ahead
+from pipeline.train.loader import Batch, load_ahead
 from pipeline.train.meter import Meter
+from pipeline.train.progress import Progress, checkpoint_of, load_chosen, resume
+from pipeline.train.rescue import Rescue
 from pipeline.train.selection import Selection
 from pipeline.train.step import Stepper
+from pipeline.train.tally import Tally, require_usable
 from pipeline.train.task import Evaluation, Metrics, Task
 from pipeline.train.world import World
-
-log = logging.getLogger(__name__)
-
-# Well above the 16 halvings that fp16's loss scale may need at the start.
-MAX_SKIPPED_IN_A_ROW = 25
-_REMEDY = (
-    "The checkpoints are intact. Try a lower optim.lr or optim.backbone_lr, or "
-    "train.precision=fp32."
-)
-
-
-@dataclass
-class Progress:
-    """How far a run has come. It is stored with each checkpoint."""
-
-    step: int = 0
-    seconds: float = 0.0
-    metrics: Metrics = field(default_factory=dict)
-    """The latest loss, and the latest of each evaluation."""
-    selection: Selection = field(default_factory=Selection)
 
 
 def train(task: Task, config: Config, run: RunFolder, world: World) -> Progress:
     """Every rank calls this. Afterwards each one's model holds the chosen weights, in eval mode."""
-    settings = config.train
-    stepper = Stepper(task, settings, config.optim, world)
-    progress = _resume(stepper, Checkpoints(run.checkpoints), world)
-    passes = micro_batches(settings.batch_size, settings.device_batch_size, world.size, world.rank)
-    remaining = range(progress.step, 0 if progress.selection.exhausted else task.steps)
-    meter = Meter(settings.batch_size, progress.step, progress.seconds, world)
+    stepper = Stepper(task, config.train, config.optim, world)
+    progress = resume(stepper, Checkpoints(run.checkpoints), world)
+    _Loop(task, stepper, progress, config, run, world).run_to_the_end()
+    load_chosen(stepper, progress, Checkpoints(run.checkpoints), world)
+    return progress
 
-    with ExitStack() as cleanup:
-        journal = Journal(run, progress.step, settings.keep_checkpoints) if world.leads else None
-        if journal:
-            cleanup.callback(journal.close)
+
+class _Loop:
+    def __init__(
+        self,
+        task: Task,
+        stepper: Stepper,
+        progress: Progress,
+        config: Config,
+        run: RunFolder,
+        world: World,
+    ) -> None:
+        self.task, self.stepper, self.progress = task, stepper, progress
+        self.config, self.run, self.world = config, run, world
+        self.meter = Meter(config.train.batch_size, progress.step, progress.seconds, world)
+        self.tally = Tally(progress, stepper, config, world)
+        self.rescue = Rescue(self._save_and_wait)
+        logged = progress.step - bool(progress.open_row)
+        self.journal = Journal(run, logged, config.train.keep_checkpoints) if world.leads else None
+        self.unsaved = self.checkpoint_owed = False
+
+    def run_to_the_end(self) -> None:
+        with ExitStack() as cleanup:
+            if self.journal:
+                cleanup.callback(self.journal.close)
+                cleanup.enter_context(self.rescue.standing_by())
+            self.task.model.train()
+            self._close_row()
+            if not self.progress.selection.exhausted:
+                self._take_steps(range(self.progress.step, self.task.steps))
+            with self.rescue.changing():
+                self._save_and_wait()
+
+    def _take_steps(self, remaining: range) -> None:
+        task, world, settings = self.task, self.world, self.config.train
+        passes = micro_batches(
+            settings.batch_size, settings.device_batch_size, world.size, world.rank
+        )
+        own_slots = range(passes[0].start, passes[-1].stop)
         batches = load_ahead(
             lambda step: [task.batch(step, slots) for slots in passes],
             remaining,
             world,
-            config.data.loader_workers,
+            self.config.data.loader_workers,
         )
-        own_slots = range(passes[0].start, passes[-1].stop)
         if task.prefetch and remaining:
-            task.prefetch(progress.step, own_slots)
-        task.model.train()
-        for index, batch in zip(remaining, meter.timed(batches), strict=True):
-            if task.prefetch:
-                task.prefetch(index, own_slots)
-            losses, norm = stepper.step(index, batch)
-            step = progress.step = index + 1
-            last = step == task.steps
+            task.prefetch(remaining.start, own_slots)
+        with closing(batches):
+            for index, batch in zip(remaining, self.meter.timed(batches), strict=True):
+                if task.prefetch:
+                    task.prefetch(index, own_slots)
+                with self.rescue.changing():
+                    self._step(index, batch)
+                self._close_row()
+                if self.progress.selection.exhausted:
+                    break
 
-            due = [each for each in task.evaluations if last or step % each.every == 0]
-            if last or due or step % settings.log_every == 0:
-                _require_finite(stepper, step)
-                row = meter.row(step, losses, norm) | stepper.optimizer.rates(index)
-                scores = _evaluate(task, due, progress, run, world)
-                progress.metrics |= {"loss": row["loss"], **scores}
-                if journal:
-                    journal.add_row({"step": step, **row, **scores, "time": time.time()})
+    def _step(self, index: int, batch: Sequence[Batch]) -> None:
+        losses, norm = self.stepper.step(index, batch)
+        step = self.progress.step = index + 1
+        self.unsaved = True
+        self.tally.count(batch)
+        if step == self.task.steps or step % self.config.train.log_every == 0 or self._due():
+            self.tally.require_within_limits()
+            rates = self.stepper.optimizer.rates(index)
+            self.progress.open_row = self.meter.row(step, losses, norm) | rates
+        elif step % self.config.train.checkpoint_every == 0:
+            self.tally.require_within_limits()
+            self._checkpoint_if_due()
 
-            selection = progress.selection
-            decisive = last or selection.exhausted or selection.best_step == step
-            if last or selection.exhausted:
-                _require_usable(progress)
-            if decisive or step % settings.checkpoint_every == 0:
-                _require_finite(stepper, step)
-                progress.seconds = meter.seconds_so_far()
-                if journal:
-                    journal.save(_checkpoint(stepper, progress), selection.best_step)
-            if selection.exhausted:
-                break
-        if journal:
-            journal.wait()
+    def _due(self) -> list[Evaluation]:
+        step, last = self.progress.step, self.progress.step == self.task.steps
+        return [each for each in self.task.evaluations if last or step % each.every == 0]
 
-    _load_chosen(stepper, progress, Checkpoints(run.checkpoints), world)
-    return progress
+    def _close_row(self) -> None:
+        """A run that is stopped while it evaluates comes back here."""
+        progress = self.progress
+        if not (row := progress.open_row):
+            return
+        scores, selection = self._evaluate(replace(progress.selection))
+        counts = {key: getattr(progress, key) for key in ("skipped_steps", "replaced_images")}
+        with self.rescue.changing():
+            progress.selection, progress.open_row, self.unsaved = selection, None, True
+            progress.metrics |= {"loss": row["loss"], **scores}
+            progress.metrics |= {key: count for key, count in counts.items() if count}
+            if self.journal:
+                logged = {"step": progress.step, **row, **counts, **scores, "time": time.time()}
+                self.journal.add_row(logged)
+            self._checkpoint_if_due()
 
+    def _evaluate(self, selection: Selection) -> tuple[Metrics, Selection]:
+        """A run that ends early is given every evaluation, as at a last step."""
+        if not (due := self._due()):
+            return {}, selection
+        model, world, step = self.task.model, self.world, self.progress.step
+        scores: Metrics = {}
+        world.adopt_leaders_buffers(model)
+        model.eval()
+        with torch.no_grad():
+            for evaluation in sorted(self.task.evaluations, key=lambda each: not each.selects_by):
+                if evaluation in due or selection.exhausted:
+                    pulse.beat(next_is_due=False)
+                    scores |= evaluation.run(step)
+                    if evaluation.selects_by:
+                        selection.observe(step, scores[evaluation.selects_by], evaluation.patience)
+                        asked = world.leads and self.run.stop_request.is_file()
+                        selection.exhausted |= world.from_leader(asked)
+        model.train()
+        return scores, selection
 
-def _evaluate(
-    task: Task, due: list[Evaluation], progress: Progress, run: RunFolder, world: World
-) -> Metrics:
-    """A run that ends early is given every evaluation, as at a last step."""
-    if not due:
-        return {}
-    scores: Metrics = {}
-    world.adopt_leaders_buffers(task.model)
-    task.model.eval()
-    with torch.no_grad():
-        for evaluation in sorted(task.evaluations, key=lambda each: each.selects_by is None):
-            if evaluation in due or progress.selection.exhausted:
-                scores |= evaluation.run(progress.step)
-                if evaluation.selects_by:
-                    score = scores[evaluation.selects_by]
-                    progress.selection.observe(progress.step, score, evaluation.patience)
-                    asked = world.from_leader(world.leads and run.stop_request.is_file())
-                    progress.selection.exhausted |= asked
-    task.model.train()
-    return scores
+    def _checkpoint_if_due(self) -> None:
+        step, selection = self.progress.step, self.progress.selection
+        ends = step == self.task.steps or selection.exhausted
+        if ends:
+            require_usable(self.progress)
+        self.checkpoint_owed |= step % self.config.train.checkpoint_every == 0
+        # While steps are skipped, new checkpoints would push out the good ones.
+        routine = self.checkpoint_owed and not self.tally.skipped_in_a_row()
+        if routine or ends or selection.best_step == step:
+            self._save()
 
+    def _save(self) -> None:
+        self.tally.settle()
+        self.progress.seconds = self.meter.seconds_so_far()
+        if self.journal:
+            checkpoint = checkpoint_of(self.stepper, self.progress)
+            self.journal.save(checkpoint, self.progress.selection.best_step)
+        self.unsaved = self.checkpoint_owed = False
 
-def _require_finite(stepper: Stepper, step: int) -> None:
-    skipped = int(stepper.skipped_in_a_row.item())
-    if skipped >= MAX_SKIPPED_IN_A_ROW:
-        raise PipelineError(
-            f"The gradient has not been finite for {skipped} steps, up to step {step}. {_REMEDY}"
-        )
-
-
-def _require_usable(progress: Progress) -> None:
-    """Weights can be finite and still give outputs that are not."""
-    selection = progress.selection
-    keeps_an_earlier_step = selection.best_score and selection.best_step != progress.step
-    if not keeps_an_earlier_step and not math.isfinite(progress.metrics.get("val_loss", 0)):
-        raise PipelineError(
-            f"The validation loss at step {progress.step} is not finite: training has diverged. "
-            f"{_REMEDY}"
-        )
-
-
-def _checkpoint(stepper: Stepper, progress: Progress) -> Checkpoint:
-    state = asdict(progress) | {"loss_scale": stepper.optimizer.scaler.state_dict()}
-    return Checkpoint(progress.step, stepper.tensors(), state)
-
-
-def _resume(stepper: Stepper, checkpoints: Checkpoints, world: World) -> Progress:
-    checkpoint = checkpoints.latest() if world.leads else None
-    step = world.from_leader(checkpoint.step if checkpoint else None)
-    if step is None:
-        return Progress()
-    checkpoint = checkpoint or checkpoints.load(step)
-    for name, tensor in stepper.tensors().items():
-        tensor.copy_(checkpoint.tensors[name])
-    state: dict[str, Any] = checkpoint.state
-    if state["loss_scale"]:  # empty unless it was written in fp16
-        stepper.optimizer.scaler.load_state_dict(state["loss_scale"])
-    if world.leads:
-        log.info("Resuming from the checkpoint at step %d.", step)
-    return Progress(step, state["seconds"], state["metrics"], Selection(**state["selection"]))
-
-
-def _load_chosen(
-    stepper: Stepper, progress: Progress, checkpoints: Checkpoints, world: World
-) -> None:
-    best = world.from_leader(progress.selection.best_step)  # also waits for the leader's writes
-    if best not in (None, progress.step):
-        stored = checkpoints.load(best).tensors
-        for name, tensor in stepper.model.state_dict().items():
-            tensor.copy_(stored[f"model/{name}"])
-    world.adopt_leaders_buffers(stepper.model)
-    stepper.model.eval()
+    def _save_and_wait(self) -> None:
+        if self.unsaved:
+            self._save()
+        if self.journal:
+            self.journal.wait()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -53,6 +54,19 @@ class World:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def sum_later(self, count: int) -> Callable[[], int]:
+        """Starts a sum over the ranks, beside the device. Calling the result waits for it."""
+        if self.size == 1:
+            return lambda: count
+        total = torch.tensor(count)
+        summing = dist.all_reduce(total, group=self.patient_group, async_op=True)
+
+        def result() -> int:
+            summing.wait()
+            return int(total)
+
+        return result
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank, however long the slowest takes."""

@@ -51,21 +51,32 @@ class Virtex:
                 status = exit.code
         return Finished(status, out.getvalue(), err.getvalue())
 
-    def start(self, *arguments):
+    def start(self, *arguments, own_group=False):
         """In a process of its own, with `env`. Anything that uses Ray goes this way."""
-        return Started([sys.executable, "-m", "pipeline.cli", *self._complete(arguments)], self.env)
+        command = [sys.executable, "-m", "pipeline.cli", *self._complete(arguments)]
+        return Started(command, self.env, own_group)
 
     def _complete(self, arguments):
         return [*map(str, arguments), "--storage", str(self.storage)]
 
 
 class Started:
-    def __init__(self, command, env):
+    def __init__(self, command, env, own_group=False):
         self._streams = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
         out, err = self._streams
         self.process = subprocess.Popen(
-            command, stdout=out, stderr=err, env=os.environ | env, cwd=REPOSITORY
+            command,
+            stdout=out,
+            stderr=err,
+            env=os.environ | env,
+            cwd=REPOSITORY,
+            start_new_session=own_group,
         )
+
+    @property
+    def err(self):
+        """What it has written to standard error so far."""
+        return os.pread(self._streams[1].fileno(), 10**7, 0).decode(errors="replace")
 
     def finish(self, timeout=900):
         try:

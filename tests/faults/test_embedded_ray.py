@@ -1,0 +1,74 @@
+"""Hangs and signals where the command has started Ray itself, in its own process group."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from pipeline.runs.folder import all_runs
+from pipeline.storage import Location
+from tests.support.runs import (
+    NO_ROUTINE_CHECKPOINTS,
+    RUN,
+    assert_same,
+    assert_stopped,
+    descendants,
+    folder,
+    last_row,
+    ray_workers,
+)
+
+pytestmark = pytest.mark.slow
+
+ENDLESS = "--recipe", "smoke", "train.steps=100000", "data.image_size=32", NO_ROUTINE_CHECKPOINTS
+
+
+def assert_all_end(processes):
+    alive = psutil.wait_procs(processes, timeout=60)[1]
+    assert not [each.cmdline() for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_lone_worker_that_hangs_is_restarted_and_sigterm_to_the_group_saves(virtex):
+    virtex.env = {"OMP_NUM_THREADS": "1"}  # as many threads as the worker has
+    arguments = *RUN, "train.steps=80", NO_ROUTINE_CHECKPOINTS
+    on_ray = "cluster.cpus_per_worker=1", "cluster.timeout_seconds=20"
+    run = folder(virtex, "r")
+    started = virtex.start(*arguments, *on_ray, "--name", run.name, own_group=True)
+    started.until(lambda: last_row(run))
+    (frozen,) = ray_workers(started.process.pid)
+    frozen.suspend()
+    reached = last_row(run)
+    started.until(lambda: last_row(run) > reached + 2 and "It hung" in started.err)
+    assert_all_end([frozen])
+
+    reached, processes = last_row(run), descendants(started.process.pid)
+    os.killpg(started.process.pid, signal.SIGTERM)
+    assert_stopped(started.finish(), run, reached)
+    assert_all_end(processes)
+
+    for name in (run.name, "whole"):
+        assert virtex.start(*arguments, "--name", name, "--local").finish().json
+    assert_same(run, folder(virtex, "whole"))
+
+
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [(("sweep", "depth"), signal.SIGINT), (("run", "study.tasks=[]"), signal.SIGTERM)],
+    ids=["sweep", "study"],
+)
+def test_a_signal_reaches_the_runs_of_a_sweep_or_a_study(virtex, command, number):
+    def training():
+        return {
+            run: at for run in all_runs(Location.parse(virtex.storage)) if (at := last_row(run))
+        }
+
+    started = virtex.start(*command, *ENDLESS, "cluster.workers=1-1", own_group=True)
+    started.until(training)
+    reached, processes = training(), descendants(started.process.pid)
+    os.killpg(started.process.pid, number)
+    finished = started.finish()
+    for run, step in reached.items():
+        assert_stopped(finished, run, step)
+    assert "failed" not in finished.err
+    assert_all_end(processes)
