@@ -4,7 +4,7 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 PYTHON ?= python3
 TORCH ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
 
-.PHONY: help env demo test test-slow lint check docs bench
+.PHONY: help env demo test test-slow lint check docs bench wheel
 
 help: ## List these tasks
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -52,5 +52,10 @@ check: lint ## Lint, and run the tests that need no cluster
 bench: $(READY) ## Measure the step, the loader and both together, against plain PyTorch
 	$(BIN)/python -m benchmarks.speed
 
-docs: $(READY) ## Write docs/config.md again, from pipeline/config.py
+docs: $(READY) ## Write docs/config.md and docs/commands.md again, from the code
 	$(BIN)/python docs/config_page.py
+	$(BIN)/python docs/commands_page.py
+
+wheel: $(READY) ## Build a wheel in dist/
+	rm -rf build # or files that have since been deleted would come along
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from docs import config_page
+from docs import commands_page, config_page
 from pipeline.model.objectives import OBJECTIVES
 from pipeline.recipes.keys import DEFAULTS
 from pipeline.recipes.sweeps import read_sweep
@@ -19,6 +19,10 @@ def test_the_settings_page_is_current_and_describes_every_key():
     page = config_page.PAGE.read_text()
     assert page == config_page.page(), "run `make docs`"
     assert not [key for key in DEFAULTS if f"| `{key}`" not in page]
+
+
+def test_the_commands_page_is_current():
+    assert commands_page.PAGE.read_text() == commands_page.page(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
