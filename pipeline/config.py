@@ -43,7 +43,7 @@ class ModelConfig:
     through strided shortcuts, so very short runs do better without."""
     objective: str = "bicaptioning"
     """What is predicted from the image: `bicaptioning`, `forward`, `masked_lm`,
-    `token_classification` or `multilabel`."""
+    `token_classification`, `multilabel` or `contrastive`."""
     width: Annotated[int, Field(ge=64, le=16384, multiple_of=64)] = 1024
     """The decoder's width H. It has H/64 heads and a feed-forward of 4H."""
     depth: Annotated[int, Field(ge=1, le=128)] = 1

@@ -32,6 +32,9 @@ class Layout:
     def pack(self, grid: Tensor) -> Tensor:  # (captions, length, width) -> (rows, width)
         return grid.flatten(0, 1).index_select(0, self.places)
 
+    def sum(self, rows: Tensor) -> Tensor:  # (rows, width) -> (captions, width)
+        return (self.pad(rows) * self.real[..., None]).sum(1)
+
     def rows_of(self, sequences: Sequence[Sequence[int]], filler: int) -> Tensor:
         rows = [token for sequence in sequences for token in sequence]
         return torch.tensor(rows + [filler] * (len(self.places) - len(rows)))

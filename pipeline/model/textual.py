@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.config import ModelConfig
 from pipeline.model.packing import Layout
 
 HEAD_WIDTH = 64
@@ -24,22 +25,23 @@ class Embedding(nn.Module):
 class DecoderLayer(nn.Module):
     """Post-norm: self-attention, attention over the grid, then a feed-forward."""
 
-    def __init__(self, width: int, dropout: float, causal: bool) -> None:
+    def __init__(self, width: int, dropout: float, causal: bool, sees_grid: bool = True) -> None:
         super().__init__()
         self.causal = causal
         self.self_qkv = nn.Linear(width, 3 * width)
         self.self_out = nn.Linear(width, width)
         self.self_norm = nn.LayerNorm(width)
-        self.grid_query = nn.Linear(width, width)
-        self.grid_key_value = nn.Linear(width, 2 * width)
-        self.grid_out = nn.Linear(width, width)
-        self.grid_norm = nn.LayerNorm(width)
+        if sees_grid:
+            self.grid_query = nn.Linear(width, width)
+            self.grid_key_value = nn.Linear(width, 2 * width)
+            self.grid_out = nn.Linear(width, width)
+            self.grid_norm = nn.LayerNorm(width)
         self.expand = nn.Linear(width, 4 * width)
         self.contract = nn.Linear(4 * width, width)
         self.feed_forward_norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, rows: Tensor, layout: Layout, grid: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, layout: Layout, grid: Tensor | None) -> Tensor:
         """rows: (rows, width). grid: (captions, cells, width)."""
         # Padding follows the real tokens, so the causal mask hides it as well.
         visible = None if self.causal else layout.real[:, None, None]
@@ -47,10 +49,11 @@ class DecoderLayer(nn.Module):
         attended = layout.pack(self._attend(query, key, value, visible, causal=self.causal))
         rows = self.self_norm(rows + self.dropout(self.self_out(attended)))
 
-        key, value = self.grid_key_value(grid).chunk(2, dim=-1)
-        query = layout.pad(self.grid_query(rows))
-        attended = layout.pack(self._attend(query, key, value))
-        rows = self.grid_norm(rows + self.dropout(self.grid_out(attended)))
+        if grid is not None:
+            key, value = self.grid_key_value(grid).chunk(2, dim=-1)
+            query = layout.pad(self.grid_query(rows))
+            attended = layout.pack(self._attend(query, key, value))
+            rows = self.grid_norm(rows + self.dropout(self.grid_out(attended)))
 
         hidden = self.dropout(F.gelu(self.expand(rows)))
         return self.feed_forward_norm(rows + self.dropout(self.contract(hidden)))
@@ -85,6 +88,34 @@ class Decoder(nn.Module):
         return rows
 
 
+class TextEncoder(nn.Module):
+    """Reads a whole caption without its image, and sums it up in one vector."""
+
+    def __init__(
+        self, vocab_size: int, max_tokens: int, width: int, depth: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.embedding = Embedding(vocab_size, max_tokens, width, dropout)
+        self.layers = nn.ModuleList(
+            DecoderLayer(width, dropout, causal=False, sees_grid=False) for _ in range(depth)
+        )
+        self.projection = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:  # (captions, width)
+        rows = self.embedding(tokens, layout.positions)
+        for layer in self.layers:
+            rows = layer(rows, layout, None)
+        return self.projection(layout.sum(rows) / layout.real.sum(1, keepdim=True))
+
+
+def initialise(head: nn.Module, std: float) -> None:
+    for module in head.modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=std)
+        if isinstance(module, nn.Linear):
+            nn.init.zeros_(module.bias)
+
+
 class TextualHead(nn.Module):
     """Decoders that share the visual projection, the embedding and the output layer."""
 
@@ -99,7 +130,7 @@ class TextualHead(nn.Module):
         width: int,
         depth: int,
         dropout: float,
-        init_std: float = 0.02,
+        init_std: float = ModelConfig.init_std,
     ) -> None:
         super().__init__()
         self.projection = nn.Linear(channels, width)
@@ -108,11 +139,7 @@ class TextualHead(nn.Module):
             {name: Decoder(width, depth, dropout, causal) for name in decoders}
         )
         self.output_bias = nn.Parameter(torch.zeros(vocab_size))
-        for module in self.modules():
-            if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=init_std)
-            if isinstance(module, nn.Linear):
-                nn.init.zeros_(module.bias)
+        initialise(self, init_std)
         first, *others = self.decoders.values()
         for decoder in others:
             decoder.load_state_dict(first.state_dict())

@@ -31,10 +31,10 @@ def pretraining(pretrained):
 @torch.no_grad()
 def test_validation_counts_each_image_once_in_any_chunks(pretraining):
     whole = pretraining((0, 11))
-    batch = whole._val_batch(range(11))
+    batch = whole.validation.batch(range(11))
     expected = float(sum(whole.model(batch).values()) / batch["count"])
     for size in (1, 3, 4, 32):
-        found = pretraining((0, 11), **{"train.device_batch_size": size}).validate()
+        found = pretraining((0, 11), **{"train.device_batch_size": size}).validation.metrics()
         assert found["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 

@@ -3,6 +3,7 @@
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.model.objectives.base import Objective
 from pipeline.model.objectives.bicaptioning import Bicaptioning
+from pipeline.model.objectives.contrastive import Contrastive
 from pipeline.model.objectives.forward import ForwardCaptioning
 from pipeline.model.objectives.masked_lm import MaskedLanguageModelling
 from pipeline.model.objectives.multilabel import MultiLabelClassification
@@ -14,6 +15,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "masked_lm": MaskedLanguageModelling,
     "token_classification": TokenClassification,
     "multilabel": MultiLabelClassification,
+    "contrastive": Contrastive,
 }
 
 

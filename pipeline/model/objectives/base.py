@@ -33,6 +33,8 @@ class Vocabulary:
 class Objective(nn.Module, ABC):
     needs_categories = False
     """If so, images without any are left out."""
+    matches_captions = False
+    """If so, it has `match`, and validation reports `val_retrieval`."""
 
     def __init__(self, model: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -49,6 +51,10 @@ class Objective(nn.Module, ABC):
     @abstractmethod
     def losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Sums, not means. features: (batch, channels, height, width)."""
+
+    def match(self, features: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
+        """(batch,): how well each caption suits the image at its place. Higher is better."""
+        raise NotImplementedError
 
     def undecayed(self) -> set[str]:
         """Names of the parameters without weight decay."""

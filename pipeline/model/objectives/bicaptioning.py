@@ -13,6 +13,7 @@ from pipeline.model.packing import IGNORED, Layout, lay_out
 
 class Bicaptioning(TextualObjective):
     directions: tuple[str, ...] = ("forwards", "backwards")
+    matches_captions = True
 
     def targets(self, examples: Sequence[Example], *, bucketed: bool = False) -> dict[str, Tensor]:
         # The last token predicts nothing, so it is no input.
@@ -28,6 +29,11 @@ class Bicaptioning(TextualObjective):
 
     def losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: rows.sum() for name, rows in self.token_losses(features, targets).items()}
+
+    def match(self, features: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
+        """The log-likelihood, summed over the directions."""
+        rows = torch.stack(list(self.token_losses(features, targets).values()), dim=1)
+        return -Layout(targets["real"], targets["places"]).sum(rows).sum(1)
 
     def token_losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The cross-entropy of each packed row, by direction."""
