@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from pipeline.errors import UsageError
+from pipeline.model.small_grids import multiply_on_small_grids
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -20,6 +21,8 @@ class Precision:
 
     def place(self, model: nn.Module) -> None:
         model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if (self.device.type, self.name) == ("cpu", "fp32"):
+            multiply_on_small_grids(model)
 
 
 def choose_precision(setting: str, device: torch.device) -> Precision:
