@@ -5,19 +5,29 @@ change a recipe instead.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field
+# Not pydantic's own constraints: the GPU benchmark runs where compiled wheels cannot be installed.
+from annotated_types import Interval, Len, MultipleOf
 
-Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Share = Annotated[float, Field(ge=0, le=1)]
-PositiveShare = Annotated[float, Field(gt=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
-Pixels = Annotated[int, Field(ge=32, le=4096)]
-Range = Annotated[str, Field(pattern=r"^[1-9]\d* ?- ?[1-9]\d*$")]
+
+@dataclass(frozen=True)
+class _Pattern:
+    regex: str
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return handler(source) | {"pattern": self.regex}
+
+
+Count = Annotated[int, Interval(ge=1)]
+Whole = Annotated[int, Interval(ge=0)]
+Seed = Annotated[int, Interval(ge=0, lt=2**32)]
+Share = Annotated[float, Interval(ge=0, le=1)]
+PositiveShare = Annotated[float, Interval(gt=0, le=1)]
+Positive = Annotated[float, Interval(gt=0)]
+NotNegative = Annotated[float, Interval(ge=0)]
+Pixels = Annotated[int, Interval(ge=32, le=4096)]
+Range = Annotated[str, _Pattern(r"^[1-9]\d* ?- ?[1-9]\d*$")]
 
 Architecture = Literal[
     "resnet18",
@@ -44,11 +54,11 @@ class ModelConfig:
     objective: str = "bicaptioning"
     """What is predicted from the image: `bicaptioning`, `forward`, `masked_lm`,
     `token_classification`, `multilabel` or `contrastive`."""
-    width: Annotated[int, Field(ge=64, le=16384, multiple_of=64)] = 1024
+    width: Annotated[int, Interval(ge=64, le=16384), MultipleOf(64)] = 1024
     """The decoder's width H. It has H/64 heads and a feed-forward of 4H."""
-    depth: Annotated[int, Field(ge=1, le=128)] = 1
+    depth: Annotated[int, Interval(ge=1, le=128)] = 1
     """Decoder layers L, per direction."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    dropout: Annotated[float, Interval(ge=0, lt=1)] = 0.1
     """Dropout in the embedding and the decoders."""
     init_std: Positive = 0.02
     """The deviation of a new textual head's weights. A narrow head learns sooner with more."""
@@ -82,9 +92,9 @@ class DataConfig:
     """Picks which images `data.fraction` keeps."""
     captions_per_image: Count | None = None
     """Use only the first so many captions of each image; one of them is drawn per pass."""
-    vocab_size: Annotated[int, Field(ge=16, le=1_000_000)] = 10_000
+    vocab_size: Annotated[int, Interval(ge=16, le=1_000_000)] = 10_000
     """The most tokens that the tokenizer learns."""
-    max_tokens: Annotated[int, Field(ge=3, le=1024)] = 30
+    max_tokens: Annotated[int, Interval(ge=3, le=1024)] = 30
     """Longer captions are cut to this, boundary tokens included."""
     image_size: Pixels = 224
     """The side of the square that the backbone sees."""
@@ -98,7 +108,7 @@ class DataConfig:
     """The probability of colour jitter (0.4 brightness, contrast and saturation; 0.1 hue)."""
     shuffle_window: Count = 512
     """Samples shuffled together within each lane of the sample order."""
-    loader_workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    loader_workers: Annotated[int, Interval(ge=0, le=256)] | None = None
     """Decoding processes per worker. Unset: a GPU's share of its node's cores; none on a CPU."""
     cache_dir: str | None = None
     """Where a node keeps remote shards. Unset: `$VIRTEX_CACHE`, else `~/.cache/virtex`."""
@@ -117,7 +127,7 @@ class TrainConfig:
     """The run's length in passes over the training images."""
     total_images: Count | None = None
     """The run's length in images seen, so that a larger batch takes fewer steps."""
-    batch_size: Annotated[int, Field(ge=1, le=2**20)] = 256
+    batch_size: Annotated[int, Interval(ge=1, le=2**20)] = 256
     """Images per step, over all workers."""
     device_batch_size: Count = 32
     """The most images in one forward pass, and so in one BatchNorm batch.
@@ -127,7 +137,11 @@ class TrainConfig:
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it, fp16 on older GPUs and fp32 on other CPUs."""
     compile: bool = False
-    """Use `torch.compile`."""
+    """Use `torch.compile`. It is slower on a CPU."""
+    cuda_graphs: bool = False
+    """Compile, and replay each pass as CUDA graphs, which saves launches at small batches."""
+    bf16_gradients: bool = False
+    """Workers exchange gradients in bf16: half the traffic, and some rounding."""
     log_every: Count = 50
     """Steps between rows of `metrics.jsonl`."""
     eval_every: Count = 2000
@@ -136,6 +150,10 @@ class TrainConfig:
     """Steps between checkpoints. The last step always has one."""
     keep_checkpoints: Count = 3
     """How many of the latest checkpoints are kept, beside the best."""
+
+    @property
+    def compiles(self) -> bool:
+        return self.compile or self.cuda_graphs
 
     def total_steps(self, images: int) -> int:
         if self.steps is not None:
@@ -156,7 +174,7 @@ class OptimConfig:
     """The backbone's peak learning rate. Null: `optim.lr`."""
     reference_batch: Count | None = None
     """The batch that the rates are meant for; another batch scales them linearly."""
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    momentum: Annotated[float, Interval(ge=0, lt=1)] = 0.9
     """SGD's momentum, or AdamW's first beta."""
     weight_decay: NotNegative = 1e-4
     """Not applied to the norms and biases of the embedding and decoder layers."""
@@ -189,15 +207,15 @@ class ProbeConfig:
 
 @dataclass(frozen=True)
 class SvmConfig:
-    costs: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.01, 0.1, 1.0, 10.0)
+    costs: Annotated[tuple[Positive, ...], Len(1)] = (0.01, 0.1, 1.0, 10.0)
     """The values of C that cross-validation picks from, in `voc07` and in the probe."""
-    folds: Annotated[int, Field(ge=2)] = 3
+    folds: Annotated[int, Interval(ge=2)] = 3
     """Cross-validation folds."""
 
 
 @dataclass(frozen=True)
 class DetectionConfig:
-    short_sides: Annotated[tuple[Pixels, ...], Field(min_length=1)] = (640, 672, 704, 736, 768, 800)
+    short_sides: Annotated[tuple[Pixels, ...], Len(1)] = (640, 672, 704, 736, 768, 800)
     """A training image's short side is drawn from these."""
     test_short_side: Pixels = 800
     """The short side in evaluation."""
@@ -213,18 +231,18 @@ class DetectionConfig:
 
 @dataclass(frozen=True)
 class CaptionConfig:
-    beam: Annotated[int, Field(ge=1, le=1024)] = 5
+    beam: Annotated[int, Interval(ge=1, le=1024)] = 5
     """The beam of the captioning stage and of the previews."""
     max_images: Count | None = None
     """The captioning stage scores at most this many validation images."""
-    previews: Annotated[int, Field(ge=0, le=64)] = 4
+    previews: Annotated[int, Interval(ge=0, le=64)] = 4
     """Validation images that pretraining captions, with attention maps, at each validation."""
 
 
 @dataclass(frozen=True)
 class DatasetsConfig:
     captions: str | None = None
-    """A COCO root or captions JSON to shard and pretrain on, unless `data.dataset` is set."""
+    """A source of `virtex shard` to shard and pretrain on, unless `data.dataset` is set."""
     voc: str | None = None
     """A `VOCdevkit`, for `voc07` and `voc-det` in studies, and for `voc07` after each trial."""
     imagenet: str | None = None
@@ -271,7 +289,7 @@ class ClusterConfig:
 
 @dataclass(frozen=True)
 class TrackingConfig:
-    experiment: Annotated[str, Field(min_length=1, max_length=250)] = "virtex"
+    experiment: Annotated[str, Len(1, 250)] = "virtex"
     """The MLflow experiment that a new run joins."""
 
 

@@ -30,7 +30,7 @@ class View:
 
 
 def random_view(image: Image.Image, data: DataConfig, random: np.random.Generator) -> View:
-    box = _random_box(image.width, image.height, data.min_crop_area, random)
+    box = random_box(image.width, image.height, data.min_crop_area, random)
     crop = image.resize((data.image_size, data.image_size), Image.Resampling.BILINEAR, box)
     flipped = bool(random.random() < data.flip)
     if flipped:
@@ -71,7 +71,7 @@ def draw_jitter(random: np.random.Generator) -> np.ndarray:
     return program
 
 
-def _random_box(
+def random_box(
     width: int, height: int, min_area: float, random: np.random.Generator
 ) -> tuple[int, int, int, int]:
     for _ in range(10):

@@ -27,6 +27,7 @@ OPERATIONAL = (
     "data.loader_workers",
     "data.max_replaced",
     "train.compile",
+    "train.cuda_graphs",
     "train.log_every",
     "train.eval_every",
     "train.checkpoint_every",

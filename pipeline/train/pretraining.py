@@ -10,6 +10,7 @@ from pipeline.data.pixels import stack_views
 from pipeline.data.seeds import generator, seed_for
 from pipeline.data.shards.reader import Reader, TrainingReader
 from pipeline.data.tokenizer import Tokenizer
+from pipeline.model.contrast import seating
 from pipeline.model.objectives import objective_named
 from pipeline.model.objectives.base import Example, Vocabulary
 from pipeline.train.corpus import Corpus
@@ -24,6 +25,7 @@ class Pretraining:
         self.corpus, self.tokenizer, self.config, self.world = corpus, tokenizer, config, world
         self.train = TrainingReader(corpus.train, config)
         self.val = Reader(corpus.val, config.data)
+        torch.backends.cudnn.benchmark = True  # the images have one size
         torch.manual_seed(seed_for("weights", config.train.seed))
         vocabulary = Vocabulary(len(tokenizer), config.data.max_tokens, len(corpus.train.classes))
         self.model = objective_named(config.model.objective)(config.model, vocabulary)
@@ -53,11 +55,7 @@ class Pretraining:
             tokens = self.tokenizer.encode(caption, data.max_tokens)
             examples.append(Example(tokens, random, sample.labels))
             replaced += sample.replaced
-        targets = self.model.targets(examples, bucketed=self.config.train.compile)
-        return {
-            **stack_views(views, jitter=data.jitter > 0),
-            **targets,
-            "slots": torch.arange(slots.start, slots.stop),
-            "all_slots": torch.arange(self.config.train.batch_size),
-            "replaced": replaced,
-        }
+        targets = self.model.targets(examples, bucketed=self.config.train.compiles)
+        if self.model.contrasts and self.world.size > 1:
+            targets |= seating(slots, self.config.train.batch_size)
+        return {**stack_views(views, jitter=data.jitter > 0), **targets, "replaced": replaced}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -12,6 +13,7 @@ from pipeline.data.seeds import seed_for
 from pipeline.train.loader import Batch, to_device
 from pipeline.train.optimizer import Optimizer
 from pipeline.train.precision import choose_precision
+from pipeline.train.statistics import BatchNormStatistics
 from pipeline.train.task import Task
 from pipeline.train.world import World
 
@@ -28,9 +30,14 @@ class Stepper:
             self.parallel = DistributedDataParallel(
                 self.model, broadcast_buffers=False, gradient_as_bucket_view=True
             )
+            if train.bf16_gradients:
+                self.parallel.register_comm_hook(world, _average_in_bf16)
         forward = self.model if self.parallel is None else self.parallel
+        self.graphed = train.cuda_graphs and world.device.type == "cuda"
         self.forward: Callable[[Batch], dict[str, Tensor]] = (
-            torch.compile(forward) if train.compile else forward
+            torch.compile(forward, mode="reduce-overhead" if self.graphed else None)
+            if train.compiles
+            else forward
         )
         self.optimizer = Optimizer(
             self.model,
@@ -41,6 +48,7 @@ class Stepper:
             scale_loss=self.precision.name == "fp16",
         )
         self.skipped_in_a_row = torch.zeros((), device=world.device)
+        self.statistics = BatchNormStatistics(self.model)
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a checkpoint must hold, as the live tensors."""
@@ -52,17 +60,12 @@ class Stepper:
 
     def step(self, step: int, micro_batches: Sequence[Batch]) -> tuple[dict[str, Tensor], Tensor]:
         """Returns this rank's part of each loss, and the gradient's norm."""
-        statistics = [b for name, b in self.model.named_buffers() if ".running_" in name]
-        before = torch.cat(statistics) if statistics else None
+        self.statistics.remember()
         losses = self.accumulate(step, micro_batches)
         norm = self.optimizer.step(step)
-
-        # A step without an update must leave no trace in BatchNorm either.
         skipped = ~norm.isfinite()
         self.skipped_in_a_row.add_(1).mul_(skipped)
-        if before is not None:
-            kept = torch.where(skipped, before, torch.cat(statistics))
-            torch._foreach_copy_(statistics, kept.split([len(b) for b in statistics]))
+        self.statistics.restore_if(skipped)
         return losses, norm
 
     def accumulate(self, step: int, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
@@ -71,15 +74,28 @@ class Stepper:
         count = self.world.sum(torch.stack([batch["count"] for batch in batches]).sum())
         count = count.clamp_min(1)
         totals: dict[str, Tensor] = {}
+        if self.graphed and len(batches) > 1:  # or the next replay would overwrite the gradients
+            for weight in self.optimizer.weights:
+                weight.grad = torch.zeros_like(weight)
         for turn, batch in enumerate(batches):
             torch.manual_seed(seed_for("dropout", self.seed, step, self.world.rank, turn))
+            if self.graphed:
+                torch.compiler.cudagraph_mark_step_begin()
             more_to_come = turn + 1 < len(batches)
             with self.parallel.no_sync() if self.parallel and more_to_come else nullcontext():
                 with self.precision.autocast():
                     losses = {name: loss / count for name, loss in self.forward(batch).items()}
                 # DDP averages over ranks, and each rank holds a part of a sum.
                 loss = torch.stack(list(losses.values())).sum() * self.world.size
-                self.optimizer.scaler.scale(loss).backward()
+                # A loss that is not finite spoils the gradient, so that every rank skips the step.
+                self.optimizer.scaler.scale(loss).backward(1 + 0 * loss.detach())
             for name, part in losses.items():
                 totals[name] = totals.get(name, 0) + part.detach()
         return totals
+
+
+def _average_in_bf16(world: World, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    gradients = bucket.buffer()
+    rounded = (gradients / world.size).bfloat16()
+    summed = dist.all_reduce(rounded, async_op=True).get_future()
+    return summed.then(lambda done: gradients.copy_(done.value()[0]))

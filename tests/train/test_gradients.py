@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from pipeline.config import ModelConfig, OptimConfig, TrainConfig
 from pipeline.data.order import micro_batches
+from pipeline.model.contrast import seating
 from pipeline.model.objectives import OBJECTIVES
 from pipeline.model.objectives.base import Example, Vocabulary
 from pipeline.train.step import Stepper
@@ -20,7 +21,7 @@ from tests.support.command import REPOSITORY
 LENGTHS = [1, 9, 2, 7, 3, 1, 8]  # uneven, so that a mean of the parts' means would differ
 
 
-def stepper_and_batches(objective, world, device_batch, precision="fp32"):
+def stepper_and_batches(objective, world, device_batch, precision="fp32", **settings):
     torch.manual_seed(0)
     config = ModelConfig("resnet18", False, objective, width=64, dropout=0)
     model = OBJECTIVES[objective](config, Vocabulary(20, 12)).eval()
@@ -29,16 +30,17 @@ def stepper_and_batches(objective, world, device_batch, precision="fp32"):
     def batch(step, slots):
         captions = {n: [1, *range(4, 4 + LENGTHS[n]), 2] for n in slots}
         examples = [Example(tokens, np.random.default_rng(n)) for n, tokens in captions.items()]
-        return {"pixels": pixels[slots.start : slots.stop]} | model.targets(examples)
+        seats = seating(slots, len(LENGTHS)) if world.size > 1 else {}
+        return {"pixels": pixels[slots.start : slots.stop]} | model.targets(examples) | seats
 
-    train = TrainConfig(batch_size=len(LENGTHS), precision=precision)
+    train = TrainConfig(batch_size=len(LENGTHS), precision=precision, **settings)
     stepper = Stepper(Task(model, batch, 10), train, OptimConfig(warmup=0), world)
     passes = micro_batches(len(LENGTHS), device_batch, world.size, world.rank)
     return stepper, [batch(0, slots) for slots in passes]
 
 
-def gradient(objective, world, device_batch):
-    stepper, batches = stepper_and_batches(objective, world, device_batch)
+def gradient(objective, world, device_batch, **settings):
+    stepper, batches = stepper_and_batches(objective, world, device_batch, **settings)
     stepper.accumulate(0, batches)
     return torch.cat([weight.grad.flatten() for weight in stepper.model.parameters()])
 
@@ -59,17 +61,25 @@ def test_two_workers_give_the_gradient_of_the_whole_batch(tmp_path):
     assert [rank.wait(300) for rank in ranks] == [0, 0]
     for name in ("0-4", "1-4", "0-2", "1-2"):  # with one pass each, and with two
         assert difference(torch.load(tmp_path / name), "bicaptioning") < 1e-5
+    for rank in "01":
+        assert difference(torch.load(tmp_path / f"{rank}-contrastive"), "contrastive") < 1e-4
+        assert 1e-4 < difference(torch.load(tmp_path / f"{rank}-bf16"), "bicaptioning") < 1e-2
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_step_that_is_not_finite_leaves_no_trace(precision):
+@pytest.mark.parametrize(
+    ("precision", "spoilt"), [("fp32", "gradient"), ("fp16", "gradient"), ("fp32", "loss")]
+)
+def test_a_step_that_is_not_finite_leaves_no_trace(precision, spoilt):
     stepper, batches = stepper_and_batches("bicaptioning", World.alone(), 7, precision)
     stepper.model.train()
     before = {name: tensor.clone() for name, tensor in stepper.tensors().items()}
-    stepper.model.head.output_bias.register_hook(lambda grad: grad * torch.nan)
+    if spoilt == "gradient":
+        stepper.model.head.output_bias.register_hook(lambda grad: grad * torch.nan)
+    else:  # its gradient stays finite
+        stepper.model.register_forward_hook(lambda *seen: {"loss": seen[2]["forwards"] + torch.inf})
     stepper.step(0, batches)
     changed = {name for name, t in stepper.tensors().items() if not torch.equal(t, before[name])}
-    assert {name for name in changed if "num_batches" not in name} == {"skipped_in_a_row"}
+    assert changed == {"skipped_in_a_row"}
 
 
 if __name__ == "__main__":
@@ -78,5 +88,7 @@ if __name__ == "__main__":
     joined = World.joined(torch.device("cpu"), 2, "node")
     for size in (4, 2):
         torch.save(gradient("bicaptioning", joined, size), f"{folder}/{rank}-{size}")
+    torch.save(gradient("contrastive", joined, 4), f"{folder}/{rank}-contrastive")
+    torch.save(gradient("bicaptioning", joined, 4, bf16_gradients=True), f"{folder}/{rank}-bf16")
     dist.barrier()
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from pipeline.config import ModelConfig
@@ -33,6 +34,8 @@ class Vocabulary:
 class Objective(nn.Module, ABC):
     needs_categories = False
     """If so, images without any are left out."""
+    contrasts = False
+    """If so, its loss compares a pass's images and captions over all workers."""
     matches_captions = False
     """If so, it has `match`, and validation reports `val_retrieval`."""
 
@@ -61,4 +64,7 @@ class Objective(nn.Module, ABC):
         return set()
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self.losses(self.backbone(network_input(batch)), batch)
+        features = self.backbone(network_input(batch))
+        if torch.compiler.is_compiling():  # so that a new caption shape recompiles the head alone
+            torch._dynamo.graph_break()
+        return self.losses(features, batch)

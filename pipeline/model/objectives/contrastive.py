@@ -17,7 +17,7 @@ FIRST_SCALE, LARGEST_SCALE = 1 / 0.07, 100
 
 
 class Contrastive(Objective):
-    matches_captions = True
+    matches_captions = contrasts = True
 
     def __init__(self, model: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__(model, vocabulary)

@@ -1,0 +1,1 @@
+"""`make bench`: our training path against plain PyTorch, on a CPU or a GPU."""

@@ -1,0 +1,66 @@
+"""Generated JPEGs and captions that cost about as much as COCO's to decode and to model."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from pipeline.config import DataConfig
+from pipeline.data.shards.manifest import DatasetFolder
+from pipeline.data.shards.writing import ShardOptions, write_dataset
+from pipeline.data.sources.coco import coco_splits
+from pipeline.data.tokenizer import EOS, SOS, SPECIAL_TOKENS, Tokenizer, normalise
+from pipeline.storage import Location
+
+ORIGINAL, SMALL = "original", "320px"
+WIDTH, HEIGHT = 640, 480
+_SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
+
+
+class WordTokenizer(Tokenizer):
+    """A token a word, from a vocabulary of full size. It needs no SentencePiece."""
+
+    def __init__(self, size: int = DataConfig.vocab_size) -> None:
+        self.size = size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def encode(self, caption: str, max_tokens: int) -> list[int]:
+        words = normalise(caption).encode().split()[: max_tokens - 2]
+        ordinary = self.size - SPECIAL_TOKENS
+        return [SOS, *(SPECIAL_TOKENS + zlib.crc32(word) % ordinary for word in words), EOS]
+
+
+def make_datasets(folder: Path, images: int) -> Location:
+    """Returns a storage that holds them twice: as they are, and with a short side of 320."""
+    random, names = np.random.default_rng(0), [f"{number}.jpg" for number in range(images)]
+    for name in names:
+        _photo(random).save(folder / name, quality=94, subsampling=0)
+    described = {
+        "images": [{"id": name, "file_name": name} for name in names],
+        "annotations": [{"image_id": n, "caption": _caption(random)} for n in names * 5],
+    }
+    (folder / "captions.json").write_text(json.dumps(described))
+    storage = Location.parse(folder / "store")
+    (source,) = coco_splits(Location.parse(folder / "captions.json"), Location.parse(folder))
+    for name, side in ((ORIGINAL, None), (SMALL, 320)):
+        options = ShardOptions(short_side=side)
+        write_dataset(DatasetFolder(storage, name), [(source, source.read())], options, map)
+    return storage
+
+
+def _photo(random: np.random.Generator) -> Image.Image:
+    """Patches of colour under grain, which compress to about the 150 kB of a COCO image."""
+    patches = Image.fromarray(random.integers(256, size=(30, 40, 3), dtype=np.uint8))
+    grain = Image.fromarray(random.integers(256, size=(HEIGHT // 2, WIDTH // 2), dtype=np.uint8))
+    size = WIDTH, HEIGHT
+    return Image.blend(patches.resize(size), grain.resize(size).convert("RGB"), alpha=0.1)
+
+
+def _caption(random: np.random.Generator) -> str:
+    """Eleven words on average, and now and then twice that."""
+    words = 8 + int(random.gamma(2, 1.8))
+    return " ".join("".join(random.choice(_SYLLABLES, 2)) for _ in range(words))
