@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
 
 class PipelineError(Exception):
     """A failure that trying again at once will not cure. Exit status 1."""
@@ -15,18 +17,33 @@ class UsageError(PipelineError):
     """The user's mistake. Exit status 2."""
 
 
+class DamagedError(PipelineError):
+    """A stored file that is not what was written."""
+
+
 @contextmanager
 def explained_exhaustion() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in _NO_SPACE:
             raise
         where = f" while writing {error.filename}" if error.filename else ""
         raise PipelineError(
             f"The disk is full{where}. What was stored is whole: free some space in the storage, "
             "the cache or the temporary folder, and repeat the command."
         ) from error
+
+
+@contextmanager
+def writing(file: object) -> Iterator[None]:
+    """The system does not say which file a full disk has refused."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_SPACE:
+            error.filename = str(file)
+        raise
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

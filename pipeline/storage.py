@@ -11,16 +11,27 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
-from pipeline.errors import PipelineError, UsageError, without_secrets
+from pipeline.errors import (
+    DamagedError,
+    PipelineError,
+    UsageError,
+    explained_exhaustion,
+    without_secrets,
+    writing,
+)
+from pipeline.retries import checking_an_address, patiently
+
+T = TypeVar("T")
 
 HOME_STORE = "~/virtex-store"
 
@@ -30,9 +41,18 @@ def _mount(url: str, process: int) -> tuple[fsspec.AbstractFileSystem, str]:
     """Keyed by process, because an S3 client does not survive a fork into loader workers."""
     try:
         # Other processes write here too, so a remembered listing would be stale.
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if on_s3 := url.startswith(("s3://", "s3a://")):
+            # boto's and s3fs's retries multiply with ours. A few save a large file's other parts.
+            tries = {"mode": os.environ.get("AWS_RETRY_MODE", "standard")}
+            given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"retries": tries} | given
+        fs, root = fsspec.core.url_to_fs(url, **options)
     except (ValueError, ImportError) as error:
         raise UsageError(f"Cannot open {url}: {error}. Use a folder or an fsspec URL.") from error
+    if on_s3:
+        fs.retries = 1
+    return fs, root
 
 
 @dataclass(frozen=True)
@@ -90,19 +110,23 @@ class Location:
     def _kind(self) -> str | None:
         # Not fs.exists, which also answers False when the server is down.
         try:
-            return str(self.fs.info(self.path)["type"])
+            return str(self.info()["type"])
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def info(self) -> dict[str, Any]:
+        return self._do(lambda: dict(self.fs.info(self.path)))
+
     def size(self) -> int:
-        return int(self.fs.size(self.path))
+        return int(self.info()["size"])
 
     def names(self) -> list[str]:
         """What the folder holds, sorted; nothing if there is no such folder."""
         try:
-            paths = [path.rstrip("/") for path in self.fs.ls(self.path, detail=False)]
+            listed = self._do(lambda: self.fs.ls(self.path, detail=False))
         except (FileNotFoundError, NotADirectoryError):
             return []
+        paths = [path.rstrip("/") for path in listed]
         return sorted(posixpath.basename(path) for path in paths if path != self.path.rstrip("/"))
 
     def files(self) -> dict[str, int]:
@@ -114,13 +138,19 @@ class Location:
                 for path in (os.path.join(folder, name) for name in names)
             }
         else:
-            found = self.fs.find(self.path, detail=True)
+            found = self._do(lambda: self.fs.find(self.path, detail=True))
             sizes = {path: info["size"] for path, info in found.items() if not path.endswith("/")}
         start = len(self.path.rstrip("/")) + 1
         return {path[start:]: sizes[path] for path in sorted(sizes)}
 
     def read_bytes(self) -> bytes:
-        return bytes(self.fs.cat_file(self.path))
+        return bytes(self._do(lambda: self.fs.cat_file(self.path)))
+
+    def open(self) -> IO[bytes]:
+        """For reading piece by piece."""
+        if self.is_local:
+            return open(self.path, "rb")
+        return cast(IO[bytes], _RemoteReader(self))
 
     def read_json(self) -> Any:
         return json.loads(self.read_bytes())
@@ -129,9 +159,9 @@ class Location:
         """Reads one of our own JSON files, refusing a format that a later release wrote."""
         try:
             stored: dict[str, Any] = self.read_json()
-            version = stored["format_version"]
+            version = int(stored["format_version"])
         except (ValueError, KeyError, TypeError) as error:
-            raise PipelineError(f"{self} is damaged ({error}). Restore or delete it.") from error
+            raise DamagedError(f"{self} is damaged ({error}). Restore or delete it.") from error
         if version > newest:
             raise UsageError(
                 f"{self} has format version {version}, and this release reads up to {newest}. "
@@ -140,14 +170,15 @@ class Location:
         return stored
 
     def download(self, target: Path) -> None:
-        self.fs.get_file(self.path, str(target))
+        with writing(target):
+            self._do(lambda: self.fs.get_file(self.path, str(target)))
 
     def write_bytes(self, content: bytes) -> None:
         if self.is_local:
             with self._replacing() as file:
                 file.write(content)
         else:
-            self.fs.pipe_file(self.path, content)
+            self._do(lambda: self.fs.pipe_file(self.path, content))
 
     def write_json(self, value: Any) -> None:
         self.write_bytes(to_json(value, indent=2).encode() + b"\n")
@@ -157,25 +188,33 @@ class Location:
             with self._replacing() as file, source.open("rb") as content:
                 shutil.copyfileobj(content, file)
         else:
-            self.fs.put_file(str(source), self.path)
+            self._do(lambda: self.fs.put_file(str(source), self.path))
 
     def create(self, content: bytes) -> None:
-        """Raises FileExistsError for all but one of the processes that race for the name."""
+        """Raises FileExistsError for all but one of the processes that race for the name.
+
+        Their contents must differ.
+        """
         if self.is_local:
             os.makedirs(self.parent.path, exist_ok=True)
-            with open(self.path, "xb") as file:
-                file.write(content)
+            with writing(self), open(self.path, "xb", buffering=0) as file:
+                try:
+                    file.write(content)
+                except OSError:
+                    self.delete()
+                    raise
             return
         try:
-            self.fs.pipe_file(self.path, content, mode="create")
+            self._do(lambda: self.fs.pipe_file(self.path, content, mode="create"))
         except OSError as error:
-            if self.is_file():  # s3fs recognises only AWS's wording of that refusal
+            if not self.is_file():  # s3fs recognises only AWS's wording of that refusal
+                raise
+            if self.read_bytes() != content:  # else it is ours, and only the answer was lost
                 raise FileExistsError(str(self)) from error
-            raise
 
     def delete(self) -> None:
         with suppress(FileNotFoundError):
-            self.fs.rm_file(self.path)
+            self._do(lambda: self.fs.rm_file(self.path))
 
     def delete_folder(self) -> None:
         for name in self.files():
@@ -189,19 +228,43 @@ class Location:
             if name.endswith(".partial"):
                 (self / name).delete()
 
+    def _do(self, request: Callable[[], T]) -> T:
+        if isinstance(self.fs, LocalFileSystem):
+            return request()
+        return patiently(request, self.base, self)
+
     @contextmanager
     def _replacing(self) -> Iterator[IO[bytes]]:
         final = Path(self.path)
         final.parent.mkdir(parents=True, exist_ok=True)
         partial = final.with_name(f".{uuid.uuid4().hex}.partial")
         try:
-            with partial.open("wb") as file:
+            with writing(self), partial.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(final)
         finally:
             partial.unlink(missing_ok=True)
+
+
+class _RemoteReader(AbstractBufferedFile):
+    def __init__(self, file: Location) -> None:
+        self.file = file
+        super().__init__(file.fs, file.path, size=file.size())
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        end = min(end, self.size)
+
+        def fetch() -> bytes:
+            content = (
+                bytes(self.fs.cat_file(self.path, start=start, end=end)) if start < end else b""
+            )
+            if len(content) < end - start:
+                raise ConnectionError("A download was cut short")
+            return content
+
+        return patiently(fetch, self.file.base, self.file)
 
 
 def storage_root(url: str | os.PathLike[str] | None = None) -> Location:
@@ -219,7 +282,8 @@ def require_writable(storage: Location) -> None:
 def explained_access(location: Location, action: str) -> Iterator[None]:
     """For the first touch of a place that the user named, where a failure is theirs to mend."""
     try:
-        yield
+        with checking_an_address(), explained_exhaustion():
+            yield
     except PipelineError:
         raise
     except Exception as error:  # every fsspec backend has its own exception types

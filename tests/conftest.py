@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from tests.support import servers
 from tests.support.command import Virtex
+from tests.support.runs import RUN, folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -73,6 +74,14 @@ def pretrained(tmp_path_factory):
     shared = Virtex(tmp_path_factory.mktemp("shared"))
     assert shared("pretrain", "--recipe", "smoke", "--name", "base", "--local", "--json").json
     return shared
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The folder of a `RUN` that met no fault."""
+    own = Virtex(tmp_path_factory.mktemp("undisturbed"))
+    assert own(*RUN, "--name", "whole", "--local").json
+    return folder(own, "whole")
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import islice
@@ -60,7 +60,7 @@ class RayCompute:
         finally:
             token.delete()
 
-    def map(self, function: Callable[[Item], Done], items: Sequence[Item]) -> Iterator[Done]:
+    def map(self, function: Callable[[Item], Done], items: Iterable[Item]) -> Iterator[Done]:
         connect()
         task = ray.remote(num_cpus=1, scheduling_strategy="DEFAULT")(_guarded)
         unsent, running = iter(items), list[Any]()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -70,7 +70,7 @@ class Compute(Protocol):
     def require_shared(self, storage: Location, *inputs: Location) -> None:
         """Refuses places that some node cannot reach."""
 
-    def map(self, function: Callable[[Item], Done], items: Sequence[Item]) -> Iterable[Done]:
+    def map(self, function: Callable[[Item], Done], items: Iterable[Item]) -> Iterable[Done]:
         """In any order."""
 
     def place(self, config: Config) -> Placement:
@@ -92,7 +92,7 @@ class LocalCompute:
     def require_shared(self, storage: Location, *inputs: Location) -> None:
         """One process sees what it sees."""
 
-    def map(self, function: Callable[[Item], Done], items: Sequence[Item]) -> Iterable[Done]:
+    def map(self, function: Callable[[Item], Done], items: Iterable[Item]) -> Iterable[Done]:
         return map(function, items)
 
     def place(self, config: Config) -> Placement:

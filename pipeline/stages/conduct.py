@@ -62,7 +62,6 @@ class Work:
     on_each_worker: Callable[[World], Outcome]
 
 
-@stopping.interruptible()
 def conduct(
     experiment: Experiment,
     run: RunFolder,

@@ -32,6 +32,8 @@ def sync(storage: Location) -> dict[str, Any]:
                 mirror.catch_up()
                 mirror.send_pictures()
                 mirror.mark("KILLED" if mirror.status == "RUNNING" else mirror.status)
+        except PipelineError:  # the storage's failure, not MLflow's
+            raise
         except Exception as error:
             raise PipelineError(
                 f"Cannot send {run.name} to MLflow at {tracking_uri(storage)} ({brief(error)}). "

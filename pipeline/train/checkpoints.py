@@ -1,19 +1,22 @@
 """Checkpoints: `step-N.safetensors`, which exists once its small `step-N.json` does."""
 
+import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
-from pipeline.errors import PipelineError, UsageError
-from pipeline.storage import Location, checksum
+from pipeline.errors import DamagedError, PipelineError
+from pipeline.storage import Location, checksum, fingerprint, to_json
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+DOWNLOADS = 3
 
 
 @dataclass(frozen=True)
@@ -33,23 +36,25 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         content = safetensors.torch.save(checkpoint.tensors)
+        state = json.loads(to_json(checkpoint.state))
         self._file(checkpoint.step, "safetensors").write_bytes(content)
         self._file(checkpoint.step, "json").write_json(
             {
                 "format_version": FORMAT_VERSION,
                 "step": checkpoint.step,
                 "sha256": checksum(content),
-                "state": checkpoint.state,
+                "state": state,
+                "state_fingerprint": fingerprint(state),
             }
         )
 
     def load(self, step: int) -> Checkpoint:
-        marker = self._file(step, "json").read_versioned(FORMAT_VERSION)
-        file = self._file(step, "safetensors")
-        content = file.read_bytes() if file.is_file() else b""
-        if checksum(content) != marker["sha256"]:
-            raise PipelineError(f"Checkpoint {file} is damaged: it fails its checksum.")
-        return Checkpoint(step, safetensors.torch.load(content), marker["state"])
+        marker, file = self._marker(step), self._file(step, "safetensors")
+        for _ in range(1 if file.is_local else DOWNLOADS):
+            content = file.read_bytes() if file.is_file() else b""
+            if checksum(content) == marker["sha256"]:
+                return Checkpoint(step, safetensors.torch.load(content), marker["state"])
+        raise DamagedError(f"Checkpoint {file} is damaged: it fails its checksum.")
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
@@ -57,9 +62,7 @@ class Checkpoints:
         for step in reversed(steps):
             try:
                 return self.load(step)
-            except UsageError:
-                raise
-            except PipelineError as damage:
+            except DamagedError as damage:
                 log.warning("%s Trying the checkpoint before it.", damage)
         if steps:
             raise PipelineError(
@@ -70,10 +73,27 @@ class Checkpoints:
 
     def prune(self, newest: int, keep: int, best: int | None) -> None:
         """Steps past `newest` are damaged ones that a resume passed over."""
-        kept = {*[step for step in self.steps() if step <= newest][-keep:], best}
+        latest = [step for step in self.steps() if step <= newest][-keep:]
+        kept = {*latest, best}
+        for step in latest[:-1] if best else ():  # a resume from one of these needs its best
+            with suppress(DamagedError):
+                kept.add(self._marker(step)["state"]["selection"]["best_step"])
         for ending in ("json", "safetensors"):
             for step in set(self._steps_with(ending)) - kept:
                 self._file(step, ending).delete()
+
+    def _marker(self, step: int) -> dict[str, Any]:
+        file = self._file(step, "json")
+        try:
+            marker = file.read_versioned(FORMAT_VERSION)
+        except FileNotFoundError as error:
+            raise DamagedError(f"Checkpoint {file} is missing.") from error
+        except DamagedError as error:
+            raise DamagedError(f"Checkpoint {file} is damaged: it cannot be read.") from error
+        actual = fingerprint(marker.get("state"))  # the first checkpoints had no fingerprint
+        if {"sha256", "state"} - set(marker) or marker.get("state_fingerprint", actual) != actual:
+            raise DamagedError(f"Checkpoint {file} is damaged: it fails its checksum.")
+        return marker
 
     def _steps_with(self, ending: str) -> list[int]:
         matches = (re.fullmatch(rf"step-(\d+)\.{ending}", name) for name in self.folder.names())

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import asdict, dataclass, field, fields
 
+from pipeline.errors import DamagedError
 from pipeline.train.checkpoints import Checkpoint, Checkpoints
 from pipeline.train.selection import Selection
 from pipeline.train.step import Stepper
@@ -52,7 +53,13 @@ def load_chosen(
 ) -> None:
     best = world.from_leader(progress.selection.best_step)  # also waits for the leader's writes
     if best not in (None, progress.step):
-        stored = checkpoints.load(best).tensors
+        try:
+            stored = checkpoints.load(best).tensors
+        except DamagedError as error:
+            raise DamagedError(
+                f"{error} It is the one with the best probe. Restore it, or delete the checkpoints "
+                f"from step {best} on and repeat the command."
+            ) from error
         for name, tensor in stepper.model.state_dict().items():
             tensor.copy_(stored[f"model/{name}"])
     world.adopt_leaders_buffers(stepper.model)

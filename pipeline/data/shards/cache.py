@@ -1,5 +1,6 @@
 """A node's bounded store of remote files, shared by all its processes."""
 
+import logging
 import os
 import time
 from contextlib import suppress
@@ -10,8 +11,10 @@ from filelock import FileLock
 
 from pipeline.config import DataConfig
 from pipeline.data.shards.manifest import StoredFile
-from pipeline.errors import PipelineError
+from pipeline.errors import DamagedError
 from pipeline.storage import Location, file_checksum
+
+log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 ABANDONED_AFTER_SECONDS = 600
@@ -59,7 +62,9 @@ class NodeCache:
             partial.touch()
             self._make_room()
         try:
-            for _ in range(ATTEMPTS):
+            for attempt in range(ATTEMPTS):
+                if attempt:
+                    log.warning("%s failed its checksum. Fetching it again.", source)
                 source.download(partial)
                 if file_checksum(partial) == file.sha256:
                     partial.replace(path)
@@ -84,7 +89,7 @@ class NodeCache:
                 excess -= size
 
 
-def damaged(file: Location, why: str) -> PipelineError:
-    return PipelineError(
+def damaged(file: Location, why: str) -> DamagedError:
+    return DamagedError(
         f"{file} is damaged: {why}. Restore it, or delete the dataset and shard it again."
     )

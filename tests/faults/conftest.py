@@ -1,0 +1,16 @@
+import pytest
+
+from pipeline.runs.folder import RunFolder
+from pipeline.storage import Location
+from tests.support.tiny import train_tiny
+
+
+@pytest.fixture
+def run(tmp_path):
+    return RunFolder(Location.parse(tmp_path), "run")
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """Of an undisturbed `train_tiny`."""
+    return train_tiny(RunFolder(Location.parse(tmp_path_factory.mktemp("tiny")), "whole"))[1]
