@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from pipeline.captioning.inputs import Input
 from pipeline.data.sources.coco_json import entries, read_json
+from pipeline.data.sources.names import loose
 from pipeline.errors import UsageError, first_few
 from pipeline.storage import Location
 
@@ -50,7 +51,7 @@ def ids_from_annotations(inputs: Sequence[Input], file: Location) -> list[ImageI
 
 
 def _path(name: str) -> PurePosixPath:
-    return PurePosixPath(name.replace("\\", "/"))
+    return PurePosixPath(loose(name))
 
 
 def _where_shared(ids: list[ImageId], instead: list[str]) -> list[ImageId]:

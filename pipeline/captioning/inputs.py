@@ -13,10 +13,11 @@ from PIL import Image
 
 from pipeline.config import DataConfig
 from pipeline.data.augment import centre_view
-from pipeline.data.images import IMAGE_SUFFIXES, BadImageError, decode
+from pipeline.data.images import IMAGE_SUFFIXES, BadImageError, as_rgb, decode, require_file_size
 from pipeline.data.shards.reader import Reader
 from pipeline.data.shards.subset import Subset
-from pipeline.errors import PipelineError, UsageError, first_few, without_secrets
+from pipeline.data.sources.names import find_file, is_litter
+from pipeline.errors import UsageError, first_few, without_secrets
 from pipeline.storage import Location, explained_access
 from pipeline.train.loader import load_ahead
 from pipeline.train.world import World
@@ -24,7 +25,6 @@ from pipeline.train.world import World
 log = logging.getLogger(__name__)
 
 READS_AT_ONCE = 4
-MAX_FILE_BYTES = 1_000_000_000
 
 Given = str | os.PathLike[str] | Image.Image
 
@@ -49,7 +49,7 @@ def given_inputs(given: Iterable[Given]) -> list[Input]:
     inputs = []
     for number, each in enumerate(given):
         if isinstance(each, Image.Image):
-            inputs.append(Input(f"image-{number}", f"image-{number}", partial(each.convert, "RGB")))
+            inputs.append(Input(f"image-{number}", f"image-{number}", partial(_from_memory, each)))
         else:
             inputs += _at(os.fspath(each))
     return inputs
@@ -58,7 +58,7 @@ def given_inputs(given: Iterable[Given]) -> list[Input]:
 def subset_inputs(subset: Subset, data: DataConfig) -> list[Input]:
     reader = Reader(subset, data)
     return [
-        Input(row["source"], row["source"], partial(_from_shard, reader, place), row["image_id"])
+        Input(row["source"], row["source"], partial(reader.image, place), row["image_id"])
         for place, row in enumerate(subset.index_rows())
     ]
 
@@ -88,13 +88,14 @@ def crops(
 def _at(path: str) -> list[Input]:
     place = Location.parse(path)
     with explained_access(place, "read"):
+        if place.relative and not (place.is_file() or place.is_folder()):
+            place = find_file(Location(place.base), place.relative) or place
         if place.is_file():
             return [_file_input(place, path, place.name, place.size())]
         if not place.is_folder():
             raise UsageError(f"There is no file or folder {place}. Check the path.")
         sizes = place.files()
-    # Not the ._NAME.jpg files of macOS, nor thumbnails in hidden folders.
-    visible = [name for name in sizes if "/." not in f"/{name}"]
+    visible = [name for name in sizes if not is_litter(name)]
     images = [name for name in visible if name.lower().endswith(IMAGE_SUFFIXES)]
     if not images:
         raise UsageError(
@@ -116,8 +117,7 @@ def _file_input(file: Location, label: str, name: str, size: int) -> Input:
 
 
 def _from_file(file: Location, size: int) -> Image.Image:
-    if size > MAX_FILE_BYTES:
-        raise BadImageError(f"{size:,} bytes is past the limit of {MAX_FILE_BYTES:,}")
+    require_file_size(size)
     try:
         content = file.read_bytes()
     except OSError as error:
@@ -125,10 +125,5 @@ def _from_file(file: Location, size: int) -> Image.Image:
     return decode(content)
 
 
-def _from_shard(reader: Reader, position: int) -> Image.Image:
-    try:
-        return reader[position].image
-    except PipelineError as error:
-        if isinstance(error.__cause__, BadImageError):  # one image; otherwise a whole shard is lost
-            raise error.__cause__ from None
-        raise
+def _from_memory(image: Image.Image) -> Image.Image:
+    return as_rgb(image.copy())

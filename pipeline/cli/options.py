@@ -32,7 +32,11 @@ def add_settings(parser: ArgumentParser) -> None:
 
 
 def add_dataset(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", metavar="DATASET", help="a name given to `virtex shard`")
+    parser.add_argument(
+        "--data",
+        metavar="DATASET",
+        help="a name given to `virtex shard`, or several with weights, as coco:3,web:1",
+    )
 
 
 def add_run_name(parser: ArgumentParser) -> None:

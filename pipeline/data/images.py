@@ -5,6 +5,7 @@ import io
 from PIL import Image, ImageOps
 
 MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 1_000_000_000
 Image.MAX_IMAGE_PIXELS = None  # our own limit comes first, with a clearer message
 
 # Pillow would hand some other formats to outside programs.
@@ -17,7 +18,13 @@ _EXTENSIONS = {
     "TIFF": "tiff",
     "PPM": "ppm",
 }
-IMAGE_SUFFIXES = (".jpeg", ".tif", ".pgm", *(f".{ending}" for ending in _EXTENSIONS.values()))
+IMAGE_SUFFIXES = (
+    *(f".{ending}" for ending in _EXTENSIONS.values()),
+    ".jpeg",
+    ".jfif",
+    ".tif",
+    ".pgm",
+)
 
 
 class BadImageError(Exception):
@@ -26,7 +33,11 @@ class BadImageError(Exception):
 
 def decode(content: bytes, *, upright: bool = True) -> Image.Image:
     """An RGB image. Boxes are drawn on the stored pixels, so detection passes `upright=False`."""
-    image = _load(content)
+    return as_rgb(_load(content), upright=upright)
+
+
+def as_rgb(image: Image.Image, *, upright: bool = True) -> Image.Image:
+    """It may change the image that it is given."""
     if upright:
         try:
             ImageOps.exif_transpose(image, in_place=True)
@@ -38,6 +49,16 @@ def decode(content: bytes, *, upright: bool = True) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def dimensions(content: bytes) -> tuple[int, int]:
+    """From the header alone."""
+    return _open(content).size
+
+
+def require_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise BadImageError(f"{size:,} bytes is past the limit of {MAX_FILE_BYTES:,}")
 
 
 def for_storage(content: bytes, short_side: int | None) -> tuple[bytes, str]:
@@ -54,17 +75,22 @@ def for_storage(content: bytes, short_side: int | None) -> tuple[bytes, str]:
 
 
 def _open(content: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(content), formats=list(_EXTENSIONS))
-
-
-def _load(content: bytes) -> Image.Image:
     try:
-        image = _open(content)
-        if image.width * image.height <= MAX_PIXELS:
-            image.load()
-            return image
+        image = Image.open(io.BytesIO(content), formats=list(_EXTENSIONS))
     except Image.UnidentifiedImageError as error:
         raise BadImageError(f"not an image of a known type ({', '.join(_EXTENSIONS)})") from error
     except Exception as error:  # each decoder raises its own types
         raise BadImageError(f"cannot be decoded: {error}") from error
-    raise BadImageError(f"{image.width}×{image.height} is past the limit of {MAX_PIXELS:,} pixels")
+    if image.width * image.height > MAX_PIXELS:
+        size = f"{image.width}×{image.height}"
+        raise BadImageError(f"{size} is past the limit of {MAX_PIXELS:,} pixels")
+    return image
+
+
+def _load(content: bytes) -> Image.Image:
+    image = _open(content)
+    try:
+        image.load()
+    except Exception as error:
+        raise BadImageError(f"cannot be decoded: {error}") from error
+    return image

@@ -14,13 +14,14 @@ from pipeline.errors import UsageError
 UNKNOWN, SOS, EOS, MASK = range(4)
 SPECIAL_TOKENS = 4
 
-# Not every combining mark: in Devanagari or kana they are part of the spelling.
-_ACCENTS = re.compile("[\u0300-\u036f]")
+# Accents, but not every combining mark: in Devanagari or kana they are part of the spelling.
+# And the half of an emoji that is left where a web page cut a caption short.
+_UNSPOKEN = re.compile("[\u0300-\u036f\ud800-\udfff]")
 _LONGEST_TRAINING_CAPTION = 2000
 
 
 def normalise(caption: str) -> str:
-    return " ".join(_ACCENTS.sub("", unicodedata.normalize("NFKD", caption).lower()).split())
+    return " ".join(_UNSPOKEN.sub("", unicodedata.normalize("NFKD", caption).lower()).split())
 
 
 class Tokenizer:

@@ -1,11 +1,17 @@
 """Checks that a config suits the workers that it has been given."""
 
+import logging
+import math
+
 from pipeline.config import Config
-from pipeline.data.order import micro_batches
+from pipeline.data.order import MAX_LANES, micro_batches
+from pipeline.data.shards.mixture import Mixture
 from pipeline.data.shards.reader import require_cache_room
 from pipeline.data.shards.subset import Subset
 from pipeline.errors import UsageError
 from pipeline.stages.compute import Placement
+
+log = logging.getLogger(__name__)
 
 BACKBONE_STRIDE = 32
 
@@ -21,5 +27,15 @@ def require_batch_statistics(config: Config, placement: Placement) -> None:
         )
 
 
-def require_cache(subset: Subset, config: Config, placement: Placement) -> None:
-    require_cache_room(subset, config, placement.per_node / placement.workers)
+def require_cache(data: Subset | Mixture, config: Config, placement: Placement) -> None:
+    require_cache_room(data, config, placement.per_node / placement.workers)
+    nodes = math.ceil(placement.workers / placement.per_node)
+    lanes = math.gcd(config.train.batch_size, MAX_LANES)
+    if lanes < min(nodes, MAX_LANES) and any(each.is_cached for each in Mixture.of(data).subsets):
+        log.warning(
+            "With train.batch_size=%d, about %.2g nodes download each shard. A multiple of %d "
+            "gives each node its own.",
+            config.train.batch_size,
+            nodes / lanes,
+            MAX_LANES,
+        )

@@ -8,10 +8,12 @@ from typing import Any
 from pipeline.config import Config
 from pipeline.data.scenes import is_generated
 from pipeline.data.scenes.layouts import generate, scenes_root
+from pipeline.data.shards.intake import ShardOptions
 from pipeline.data.shards.manifest import DatasetFolder, Split, all_datasets
-from pipeline.data.shards.writing import ShardOptions
-from pipeline.data.sources.coco import coco_splits
+from pipeline.data.shards.mixture import parse_shares
+from pipeline.data.sources.coco import captions_files, coco_split
 from pipeline.data.sources.listing import SourceSplit
+from pipeline.data.sources.recognise import caption_splits
 from pipeline.errors import UsageError
 from pipeline.stages.compute import Compute, LocalCompute
 from pipeline.stages.shard import shard
@@ -32,7 +34,7 @@ _DATASETS = {
 
 @dataclass(frozen=True)
 class Captions:
-    """What pretraining reads. It need not be sharded yet."""
+    """What pretraining reads, or the first dataset of a mixture. It need not be sharded yet."""
 
     dataset: DatasetFolder
     identities: dict[str, str]
@@ -60,22 +62,25 @@ def find_captions(config: Config, storage: Location, *, dry: bool = False) -> Ca
             "shard SOURCE --name DATASET` on it first, or give the path as datasets.captions."
         )
     if config.data.dataset:
-        dataset = DatasetFolder(storage, config.data.dataset)
+        dataset = DatasetFolder(storage, next(iter(parse_shares(config.data.dataset))))
+        if "," in dataset.name and not dataset.location.names():
+            raise UsageError(
+                f'There is no dataset "{dataset.name}" in {storage}. To mix several, give each a '
+                "weight: --data coco:3,web:1."
+            )
         return Captions(dataset, _identities(dataset.require_splits()))
-    if config.datasets.captions:
-        root = Location.parse(config.datasets.captions)
-    elif config.data.generated_scenes:
+    if is_on_scenes(config):
         log.info("No dataset was given, so this is on generated scenes.")
         root = _scenes(storage, "coco", config.data.generated_scenes, dry)
-    else:
+        scenes = [coco_split(name, file, None) for name, file in captions_files(root).items()]
+        return Captions(DatasetFolder(storage, root.name), _planned(scenes), scenes, generated=True)
+    if not config.datasets.captions:
         raise UsageError(
             "This recipe needs a dataset. Make one with `virtex shard SOURCE --name DATASET` and "
-            "set data.dataset=DATASET (or --data), or set datasets.captions to a COCO root."
+            "set data.dataset=DATASET (or --data), or set datasets.captions to that SOURCE."
         )
-    sources = coco_splits(root)
-    identities = {source.name: ShardOptions().identity_of(source) for source in sources}
-    if is_on_scenes(config):
-        return Captions(DatasetFolder(storage, root.name), identities, sources, generated=True)
+    sources = caption_splits([config.datasets.captions])
+    identities = _planned(sources)
     # Named by its content, so that changed annotations make a new dataset beside the old one.
     alike = (each for each in all_datasets(storage) if _identities(each.splits()) == identities)
     dataset = next(alike, DatasetFolder(storage, f"captions-{fingerprint(identities)[:8]}"))
@@ -93,6 +98,10 @@ def root_of(task: str, config: Config, storage: Location, *, dry: bool = False) 
 
 def dataset_key(task: str) -> str:
     return f"datasets.{_DATASETS[task][0]}"
+
+
+def _planned(sources: Sequence[SourceSplit]) -> dict[str, str]:
+    return {source.name: ShardOptions().identity_of(source) for source in sources}
 
 
 def _identities(splits: dict[str, Split]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from pipeline.recipes.files import read_recipe
 from pipeline.recipes.keys import PRETRAIN
 from pipeline.recipes.resolve import resolve
 from pipeline.runs.folder import RunFolder
-from pipeline.train.corpus import open_corpus
+from pipeline.train.corpus import mixed_into, open_corpus
 
 
 def seen_in_pretraining(run: RunFolder, names: Collection[str], generated: bool) -> int | None:
@@ -20,7 +20,7 @@ def seen_in_pretraining(run: RunFolder, names: Collection[str], generated: bool)
         if record.task == PRETRAIN and record.about["generated"] == generated:
             config = resolve(read_recipe(str(run.config)), {})
             dataset = DatasetFolder(run.storage, record.about["dataset"])
-            if not dataset.splits():
+            if not all(each.splits() for each in (dataset, *mixed_into(dataset, config.data))):
                 return None
             rows = open_corpus(dataset, config).train.index_rows()
             seen |= wanted.intersection(_image_id(row["source"]) for row in rows)

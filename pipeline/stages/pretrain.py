@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.captioning.previews import previews
 from pipeline.config import Config
 from pipeline.data.shards.manifest import DatasetFolder
+from pipeline.data.shards.mixture import parse_shares
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.errors import UsageError
 from pipeline.model.objectives import objective_named
@@ -21,12 +22,14 @@ from pipeline.stages.conduct import Experiment, Work, about_backbone, conduct
 from pipeline.stages.fit import require_batch_statistics, require_cache
 from pipeline.stages.inputs import find_captions
 from pipeline.stages.warm_start import WarmStart, find_warm_start, start_from
-from pipeline.storage import Location, require_writable
+from pipeline.storage import Location, fingerprint, require_writable
 from pipeline.train.corpus import (
     Corpus,
+    mixed_into,
     open_corpus,
     splits_used,
     train_tokenizer,
+    training_split,
     warn_of_lost_text,
 )
 from pipeline.train.loop import train
@@ -66,6 +69,10 @@ def plan_pretraining(
     objective_named(config.model.objective)
     used = splits_used(config.data, split_identities, dataset.name)
     inputs = {role: split_identities[split] for role, split in used.items()}
+    if mixed_in := mixed_into(dataset, config.data):
+        shares = parse_shares(config.data.dataset or "").values()
+        identities = [training_split(each, config.data).identity for each in mixed_in]
+        inputs["mixture"] = fingerprint([identities, [str(share) for share in shares]])
     probe = open_probe(Location.parse(config.probe.data)) if config.probe.data else None
     if probe:
         inputs["probe"] = probe.identity
@@ -98,12 +105,15 @@ def run_pretraining(
             run.tokenizer.write_bytes(warm_start.run.tokenizer.read_bytes())
         elif not (run.record() and run.tokenizer.is_file()):
             run.tokenizer.write_bytes(train_tokenizer(corpus.train, config.data).model)
-        warn_of_lost_text(Tokenizer(run.tokenizer.read_bytes()), corpus.train, config.data)
+        if not objective_named(config.model.objective).needs_categories:
+            warn_of_lost_text(Tokenizer(run.tokenizer.read_bytes()), corpus.train, config.data)
+        shares = parse_shares(config.data.dataset or plan.dataset.name)
         facts = {
             "dataset": plan.dataset.name,
             "train_images": len(corpus.train),
             "eval_images": len(corpus.val),
             "generated": plan.dataset.splits()[config.data.train_split].generated,
+            **({"mixture": {n: float(s) for n, s in shares.items()}} if len(shares) > 1 else {}),
             **(about_backbone(warm_start.source) if warm_start else {}),
         }
         steps = config.train.total_steps(len(corpus.train))
@@ -113,7 +123,18 @@ def run_pretraining(
         return Work(steps, {**facts, **(about or {})}, work)
 
     reads = [plan.probe.root] if plan.probe else []
-    return conduct(plan.experiment, run, compute, prepare, *reads)
+    return conduct(plan.experiment, run, compute, prepare, *reads, *_foreign_tars(plan))
+
+
+def _foreign_tars(plan: PretrainPlan) -> list[Location]:
+    """One of each split that is in use, for the check that every node sees them."""
+    data = plan.experiment.config.data
+    return [
+        Location.parse(split.tars_in) / split.shards[0].name
+        for dataset in (plan.dataset, *mixed_into(plan.dataset, data))
+        for name, split in dataset.splits().items()
+        if split.tars_in and name in (data.train_split, data.val_split)
+    ]
 
 
 def _work(

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from pipeline.config import Config
+from pipeline.data.shards.intake import ShardOptions
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.subset import Subset
-from pipeline.data.shards.writing import ShardOptions
 from pipeline.data.sources.class_folders import class_folder_splits
 from pipeline.data.sources.inaturalist import inaturalist_splits
 from pipeline.errors import UsageError
@@ -79,7 +79,7 @@ class ClassificationData(TaskData):
         super().__init__(task, root)
         self.splits = (class_folder_splits if task == "imagenet" else inaturalist_splits)(root)
         identity = fingerprint([split.identity for split in self.splits])
-        train, val = (len(split.read().samples) for split in self.splits)
+        train, val = (len(split.read().samples()) for split in self.splits)
         self.survey = Survey(identity, train, val)
 
     def for_task(self, task: str) -> "ClassificationData":

@@ -1,12 +1,14 @@
 """The images and captions that a pretraining run trains and validates on, and its tokenizer."""
 
 import logging
+import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from pipeline.config import Config, DataConfig
-from pipeline.data.shards.manifest import DatasetFolder
+from pipeline.data.shards.manifest import DatasetFolder, Split
+from pipeline.data.shards.mixture import Mixture, parse_shares
 from pipeline.data.shards.subset import Subset
 from pipeline.data.tokenizer import UNKNOWN, Tokenizer
 from pipeline.errors import UsageError
@@ -15,12 +17,13 @@ from pipeline.model.objectives import objective_named
 log = logging.getLogger(__name__)
 
 TOKENIZER_CAPTIONS = 1_000_000
+TOKENIZER_CHARACTERS = 100_000_000
 CHECKED_CAPTIONS = 2000
 
 
 @dataclass(frozen=True)
 class Corpus:
-    train: Subset
+    train: Subset | Mixture
     val: Subset
 
 
@@ -41,35 +44,65 @@ def splits_used(data: DataConfig, present: Collection[str], dataset: str) -> dic
     return used
 
 
-def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
+def mixed_into(first: DatasetFolder, data: DataConfig) -> list[DatasetFolder]:
+    """A mixture's other datasets."""
+    _, *others = parse_shares(data.dataset or first.name)
+    return [DatasetFolder(first.storage, name) for name in others]
+
+
+def training_split(dataset: DatasetFolder, data: DataConfig) -> Split:
     splits = dataset.require_splits()
-    used = splits_used(config.data, splits, dataset.name)
-    if not all(splits[name].captions for name in used.values()):
-        raise UsageError(f'Dataset "{dataset.name}" has no captions. Pretrain on one that has.')
-    train, *rest = (Subset.of(dataset, splits[name]) for name in used.values())
+    return splits[splits_used(replace(data, val_split=None), splits, dataset.name)["train"]]
+
+
+def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
+    """A mixture validates on its first dataset, which is the one to give here."""
+    data, splits = config.data, dataset.require_splits()
+    used = splits_used(data, splits, dataset.name)
+    train, *rest = (_captioned(dataset, splits[name]) for name in used.values())
     train, val = (train, rest[0]) if rest else train.hold_out()
     if not train.parts:
         raise UsageError(
             f'Dataset "{dataset.name}" has one image, which validation takes. Shard two or more.'
         )
-    train = train.fraction(config.data.fraction, config.data.fraction_seed)
+    others = {d.name: _captioned(d, training_split(d, data)) for d in mixed_into(dataset, data)}
+    trains = {
+        name: subset.fraction(data.fraction, data.fraction_seed)
+        for name, subset in ({dataset.name: train} | others).items()
+    }
     if objective_named(config.model.objective).needs_categories:
-        train, val = (each.where(lambda row: row["categories"]) for each in (train, val))
-        if not (train.parts and val.parts and train.classes == val.classes):
-            raise UsageError(
-                f"model.objective={config.model.objective} needs the same object categories in "
-                f'training and validation, which dataset "{dataset.name}" lacks. Shard a COCO '
-                "root that has annotations/instances_*.json."
-            )
-    return Corpus(train, val)
+        val = _labelled(dataset.name, val, train.classes, config)
+        trains = {name: _labelled(name, own, val.classes, config) for name, own in trains.items()}
+    if not others:
+        return Corpus(trains[dataset.name], val)
+    shares = parse_shares(data.dataset or "").values()
+    return Corpus(Mixture(tuple(trains.values()), tuple(shares)), val)
 
 
-def train_tokenizer(subset: Subset, data: DataConfig) -> Tokenizer:
-    return Tokenizer.train(islice(_captions(subset, data), TOKENIZER_CAPTIONS), data.vocab_size)
+def _captioned(dataset: DatasetFolder, split: Split) -> Subset:
+    if not split.captions:
+        raise UsageError(f'Dataset "{dataset.name}" has no captions. Pretrain on one that has.')
+    return Subset.of(dataset, split)
 
 
-def warn_of_lost_text(tokenizer: Tokenizer, subset: Subset, data: DataConfig) -> None:
-    sample = islice(_captions(subset, data), CHECKED_CAPTIONS)
+def _labelled(name: str, subset: Subset, classes: tuple[str, ...], config: Config) -> Subset:
+    if classes and subset.classes == classes:
+        subset = subset.where(lambda row: row["categories"])
+        if subset.parts:
+            return subset
+    raise UsageError(
+        f"model.objective={config.model.objective} needs the same object categories in training "
+        f'and validation, which dataset "{name}" lacks. Shard a COCO root that has '
+        "annotations/instances_*.json."
+    )
+
+
+def train_tokenizer(train: Subset | Mixture, data: DataConfig) -> Tokenizer:
+    return Tokenizer.train(caption_sample(train, data, TOKENIZER_CAPTIONS), data.vocab_size)
+
+
+def warn_of_lost_text(tokenizer: Tokenizer, train: Subset | Mixture, data: DataConfig) -> None:
+    sample = caption_sample(train, data, CHECKED_CAPTIONS)
     encoded = [tokenizer.encode(caption, data.max_tokens + 1) for caption in sample]
     cut = sum(len(tokens) > data.max_tokens for tokens in encoded) / len(encoded)
     unknown = sum(UNKNOWN in tokens for tokens in encoded) / len(encoded)
@@ -83,6 +116,14 @@ def warn_of_lost_text(tokenizer: Tokenizer, subset: Subset, data: DataConfig) ->
         )
 
 
-def _captions(subset: Subset, data: DataConfig) -> Iterator[str]:
-    for row in subset.index_rows():
-        yield from row["captions"][: data.captions_per_image]
+def caption_sample(train: Subset | Mixture, data: DataConfig, most: int) -> Iterator[str]:
+    """From random shards, as another tool's may be sorted. Each dataset gives up to its share."""
+    mixture = Mixture.of(train)
+    for subset, share in zip(mixture.subsets, mixture.shares, strict=True):
+        rows = subset.shuffled().index_rows()
+        captions = (text for row in rows for text in row["captions"][: data.captions_per_image])
+        characters = math.ceil(share * TOKENIZER_CHARACTERS)
+        for caption in islice(captions, math.ceil(share * most)):
+            yield caption
+            if (characters := characters - len(caption)) <= 0:
+                break

@@ -61,8 +61,8 @@ def open_probe(root: Location) -> ProbeData:
     files, labels = [], []
     for split, most in zip(splits, MOST_FOLDER_IMAGES, strict=True):
         listing = split.read()
-        samples = sorted(listing.samples, key=lambda sample: fingerprint(sample.source))[:most]
-        files += [listing.images / sample.path for sample in samples]
+        samples = sorted(listing.samples(), key=lambda sample: fingerprint(sample.source))[:most]
+        files += [listing.images / sample.source for sample in samples]
         labels.append([sample.categories[0] for sample in samples])
     identity = fingerprint([split.identity for split in splits])
     return ProbeData(

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline.errors import UsageError, did_you_mean, first_few
 from pipeline.storage import Location, is_plain_name, require_plain_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_VERSION_2 = ("tars_in", "filtered", "gzipped")
+"""A manifest that has no use for these is written without them, as version 1."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class StoredFile:
     name: str
     bytes: int
     sha256: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Shard(StoredFile):
     images: int
     captions: int
     index: StoredFile
     """JSON Lines, a row per sample: its image's `offset` and `size` in the tar, and its JSON."""
+    gzipped: bool = False
+    """The size, the checksum and the offsets are then those of the unpacked tar."""
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> Shard:
@@ -44,6 +47,10 @@ class Split:
     rejected_captions: int
     classes: list[str]
     shards: list[Shard]
+    tars_in: str | None = None
+    """The folder of another tool's tars. Ours lie in the dataset's."""
+    filtered: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By filter, how many of the rejected `images` and `captions` it took."""
 
 
 @dataclass(frozen=True)
@@ -92,13 +99,14 @@ class DatasetFolder:
         )
 
     def write_manifest(self, splits: dict[str, Split]) -> None:
-        content = {name: asdict(split) for name, split in splits.items()}
-        manifest = {"format_version": FORMAT_VERSION, "splits": content}
+        content = {name: asdict(split, dict_factory=_in_use) for name, split in splits.items()}
+        version = 2 if any(split.tars_in or split.filtered for split in splits.values()) else 1
+        manifest = {"format_version": version, "splits": content}
         (self.location / "manifest.json").write_json(manifest)
 
-    def rejected_rows(self) -> list[dict[str, str]]:
-        content = self.rejected.read_bytes() if self.rejected.is_file() else b""
-        return [json.loads(line) for line in content.splitlines()]
+
+def _in_use(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if value or name not in _SINCE_VERSION_2}
 
 
 def all_datasets(storage: Location) -> list[DatasetFolder]:

@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.data.seeds import generator
 from pipeline.data.shards.cache import damaged
 from pipeline.data.shards.manifest import DatasetFolder, Shard, Split
+from pipeline.data.shards.unpacking import Gzipped
 from pipeline.storage import Location, checksum
 
 HOLD_OUT_SHARE = 0.02
@@ -20,7 +21,7 @@ INDEXES_AT_ONCE = 16
 IndexRow = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Part:
     shard: Shard
     rows: Sequence[int]
@@ -28,16 +29,38 @@ class Part:
 
 @dataclass(frozen=True)
 class Subset:
-    """Shards are shuffled when written, so any stretch of them is a random sample."""
+    """Our shards are shuffled when written, so any stretch of them is a random sample."""
 
     folder: Location
     parts: tuple[Part, ...]
     classes: tuple[str, ...]
+    tars_in: Location | None = None
+    """The folder of another tool's tars."""
 
     @staticmethod
     def of(dataset: DatasetFolder, split: Split) -> Subset:
         parts = tuple(Part(shard, range(shard.images)) for shard in split.shards)
-        return Subset(dataset.location, parts, tuple(split.classes))
+        tars_in = Location.parse(split.tars_in) if split.tars_in else None
+        return Subset(dataset.location, parts, tuple(split.classes), tars_in)
+
+    def home(self, shard: Shard) -> Location:
+        """The folder that its tar is read from."""
+        folder = self.tars_in or self.folder
+        return Gzipped(folder.base, folder.relative) if shard.gzipped else folder
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether any of its files is read through a node's cache."""
+        local = self.folder.is_local and (self.tars_in or self.folder).is_local
+        return not local or any(part.shard.gzipped for part in self.parts)
+
+    def cached_sizes(self) -> list[int]:
+        """What each shard takes in the cache, with its index."""
+        remote_index = not self.folder.is_local
+        return [
+            (not self.home(shard).is_local) * shard.bytes + remote_index * shard.index.bytes
+            for shard in {part.shard for part in self.parts}
+        ]
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -49,7 +72,9 @@ class Subset:
     def stretch(self, start: int, stop: int) -> Subset:
         parts, passed = [], 0
         for part in self.parts:
-            if rows := part.rows[max(0, start - passed) : max(0, stop - passed)]:
+            if start <= passed and passed + len(part.rows) <= stop:
+                parts.append(part)
+            elif rows := part.rows[max(0, start - passed) : max(0, stop - passed)]:
                 parts.append(Part(part.shard, rows))
             passed += len(part.rows)
         return replace(self, parts=tuple(parts))
@@ -70,6 +95,11 @@ class Subset:
         start = int(random.integers(total))
         return twice.stretch(start, start + max(1, round(share * total)))
 
+    def shuffled(self) -> Subset:
+        """The shards in a fixed random order."""
+        order = generator("shards").permutation(len(self.parts))
+        return replace(self, parts=tuple(self.parts[part] for part in order))
+
     def where(self, keeps: Callable[[IndexRow], Any]) -> Subset:
         parts = (
             Part(part.shard, [row for row in part.rows if keeps(json.loads(lines[row]))])
@@ -85,9 +115,8 @@ class Subset:
     def _indexes(self) -> Iterator[tuple[Part, list[bytes]]]:
         def read(part: Part) -> list[bytes]:
             file = self.folder / part.shard.index.name
-            return index_lines(
-                file.read_bytes() if file.is_file() else b"", part.shard, self.folder
-            )
+            content = file.read_bytes() if file.is_file() else b""
+            return checked_index(content, part.shard, self.folder).splitlines()
 
         with ThreadPoolExecutor(INDEXES_AT_ONCE) as readers:
             for start in range(0, len(self.parts), INDEXES_AT_ONCE):
@@ -95,7 +124,7 @@ class Subset:
                 yield from zip(group, readers.map(read, group), strict=True)
 
 
-def index_lines(content: bytes, shard: Shard, folder: Location) -> list[bytes]:
+def checked_index(content: bytes, shard: Shard, folder: Location) -> bytes:
     if checksum(content) != shard.index.sha256:
         raise damaged(folder / shard.index.name, "it is missing or fails its checksum")
-    return content.splitlines()
+    return content

@@ -1,66 +1,76 @@
-"""Writing one shard: a WebDataset tar, its index, and a receipt that lets a repeat skip it."""
+"""Writing one shard of image files: a WebDataset tar and its index."""
 
 import json
 import tarfile
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.images import BadImageError, for_storage
-from pipeline.data.shards.manifest import FORMAT_VERSION, DatasetFolder, Shard, StoredFile
+from pipeline.data.images import BadImageError, for_storage, require_file_size
+from pipeline.data.shards.manifest import Shard
+from pipeline.data.shards.plans import Plan, Receipt
+from pipeline.data.sources.files import read_each
 from pipeline.data.sources.listing import Reject, Sample
-from pipeline.storage import Location, checksum, file_checksum, json_lines
+from pipeline.data.sources.names import places_of
+from pipeline.storage import Location, file_checksum, json_lines
 
-READS_AT_ONCE = 32
+Storable = tuple[bytes, str]
+"""An image's bytes, and the extension of their type."""
 
 
-@dataclass(frozen=True)
-class ShardPlan:
-    dataset: DatasetFolder
-    stem: str
-    identity: str
-    images: Location
+@dataclass(frozen=True, kw_only=True)
+class ShardPlan(Plan):
+    folder: Location
     samples: list[Sample]
     first_key: int
     short_side: int | None
 
+    def images(self) -> Iterator[tuple[Sample, bytes | Reject]]:
+        return read_each(self.folder, self._read, self.samples)
 
-@dataclass(frozen=True)
-class Receipt:
-    shard: Shard | None
-    """None if every image was rejected."""
-    rejects: list[Reject]
+    def write(self) -> Receipt:
+        with tempfile.TemporaryDirectory() as scratch:
+            return _write(self, Path(scratch) / "shard.tar")
 
-    @property
-    def given(self) -> int:
-        return (self.shard.images if self.shard else 0) + len(self.rejects)
+    def still_holds(self, receipt: Receipt) -> bool:
+        """A user who was told of rejects mends them and repeats the command."""
+        if receipt.shard and not (self.dataset.location / receipt.shard.name).is_file():
+            return False
+        rejected = {reject.source for reject in receipt.rejects}
+        again = [n for n, sample in enumerate(self.samples) if sample.source in rejected]
+        return all(image in receipt.rejects for image in self.storable(again))
 
+    def storable(self, positions: Iterable[int]) -> Iterator[Storable | Reject]:
+        """Reads overlap, for object storage. Decoding does not, which bounds the memory."""
+        reads = read_each(self.folder, lambda n: self._read(self.samples[n]), positions)
+        for position, content in reads:
+            sample = self.samples[position]
+            if isinstance(content, Reject):
+                yield content
+                continue
+            try:
+                objection = self.objection(position, sample, content)
+                yield objection or for_storage(content, self.short_side)
+            except BadImageError as error:
+                yield Reject(sample.source, str(error))
 
-def write_shard(plan: ShardPlan) -> Receipt:
-    file = plan.dataset.receipts / f"{plan.stem}.json"
-    if file.is_file():
-        stored = file.read_versioned(FORMAT_VERSION)
-        shard = stored["shard"] and Shard.from_json(stored["shard"])
-        earlier = Receipt(shard, [Reject(**reject) for reject in stored["rejects"]])
-        if stored["identity"] == plan.identity and _still_holds(earlier, plan):
-            return earlier
-        file.delete()
-    with tempfile.TemporaryDirectory() as scratch:
-        receipt = _write(plan, Path(scratch) / "shard.tar")
-    file.write_json({"format_version": FORMAT_VERSION, "identity": plan.identity} | asdict(receipt))
-    return receipt
-
-
-def _still_holds(receipt: Receipt, plan: ShardPlan) -> bool:
-    """A user who was told of rejects mends them and repeats the command."""
-    if receipt.shard and not (plan.dataset.location / receipt.shard.name).is_file():
-        return False
-    rejected = {reject.source for reject in receipt.rejects}
-    again = _loaded(plan, [sample for sample in plan.samples if sample.source in rejected])
-    return all(image in receipt.rejects for _, image in again)
+    def _read(self, sample: Sample) -> bytes | Reject:
+        for file in places_of(self.folder, sample.source):
+            try:
+                if file.is_local:
+                    require_file_size(file.size())
+                return file.read_bytes()
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+                continue
+            except BadImageError as error:
+                return Reject(sample.source, str(error))
+            except OSError as error:
+                if not file.is_local:  # an outage is not the image's fault
+                    raise
+                return Reject(sample.source, f"it cannot be read: {error.strerror}")
+        return Reject(sample.source, f"there is no such file under {self.folder}")
 
 
 def _write(plan: ShardPlan, path: Path) -> Receipt:
@@ -68,17 +78,18 @@ def _write(plan: ShardPlan, path: Path) -> Receipt:
 
     rows: dict[str, dict[str, Any]] = {}
     rejects = []
+    images = zip(plan.samples, plan.storable(range(len(plan.samples))), strict=True)
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
-        for position, (sample, image) in enumerate(_loaded(plan, plan.samples), plan.first_key):
+        for position, (sample, image) in enumerate(images, plan.first_key):
             if isinstance(image, Reject):
                 rejects.append(image)
                 continue
-            key, (content, extension) = f"{position:09d}", image
-            members = {extension: content, "json": json.dumps(asdict(sample)).encode()}
+            key, (content, extension), about = f"{position:09d}", image, asdict(sample)
+            members = {extension: content, "json": json.dumps(about).encode()}
             if sample.captions:
                 members["txt"] = sample.captions[0].encode(errors="replace")
             tar.write({"__key__": key, **members})
-            rows[f"{key}.{extension}"] = asdict(sample)
+            rows[f"{key}.{extension}"] = about
     if not rows:
         return Receipt(None, rejects)
 
@@ -88,41 +99,14 @@ def _write(plan: ShardPlan, path: Path) -> Receipt:
             for member in written
             if member.name in rows
         )
+    name = f"{plan.stem}.tar"
+    (plan.dataset.location / name).upload(path)
     shard = Shard(
-        name=f"{plan.stem}.tar",
+        name=name,
         bytes=path.stat().st_size,
         sha256=file_checksum(path),
         images=len(rows),
         captions=sum(len(row["captions"]) for row in rows.values()),
-        index=StoredFile(f"{plan.stem}.index.jsonl", len(index), checksum(index)),
+        index=plan.store_index(index),
     )
-    (plan.dataset.location / shard.name).upload(path)
-    (plan.dataset.location / shard.index.name).write_bytes(index)
     return Receipt(shard, rejects)
-
-
-def _loaded(
-    plan: ShardPlan, samples: list[Sample]
-) -> Iterator[tuple[Sample, tuple[bytes, str] | Reject]]:
-    """Reads overlap, for object storage. Decoding does not, which bounds the memory."""
-
-    def read(sample: Sample) -> bytes | str:
-        try:
-            return (plan.images / sample.path).read_bytes()
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
-            return f"there is no such file under {plan.images}"
-        except OSError as error:
-            if not plan.images.is_local:  # an outage is not the image's fault
-                raise
-            return f"it cannot be read: {error.strerror}"
-
-    with ThreadPoolExecutor(1 if plan.images.is_local else READS_AT_ONCE) as readers:
-        for start in range(0, len(samples), READS_AT_ONCE):
-            group = samples[start : start + READS_AT_ONCE]
-            for sample, content in zip(group, readers.map(read, group), strict=True):
-                try:
-                    if isinstance(content, str):
-                        raise BadImageError(content)
-                    yield sample, for_storage(content, plan.short_side)
-                except BadImageError as error:
-                    yield sample, Reject(sample.source, str(error))

@@ -3,11 +3,10 @@
 from functools import partial
 
 from pipeline.data.images import IMAGE_SUFFIXES
-from pipeline.data.sources.listing import Listing, Reject, Sample, SourceSplit
+from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample
+from pipeline.data.sources.names import is_litter, tidy
 from pipeline.errors import UsageError, first_few
 from pipeline.storage import Location, explained_access, fingerprint
-
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
 def has_class_folders(root: Location) -> bool:
@@ -15,7 +14,7 @@ def has_class_folders(root: Location) -> bool:
         return (root / "train").is_folder() and (root / "val").is_folder()
 
 
-def class_folder_splits(root: Location) -> list[SourceSplit]:
+def class_folder_splits(root: Location) -> list[FileSplit]:
     """Training, then validation. Both have the classes of training."""
     if not has_class_folders(root):
         raise UsageError(
@@ -33,7 +32,7 @@ def class_folder_splits(root: Location) -> list[SourceSplit]:
             "Give the folders the same names in both."
         )
     return [
-        SourceSplit(
+        FileSplit(
             split,
             root / split,
             fingerprint([classes, sizes]),
@@ -44,11 +43,11 @@ def class_folder_splits(root: Location) -> list[SourceSplit]:
 
 
 def _visible_files(folder: Location) -> dict[str, int]:
-    return {
-        path: size
-        for path, size in folder.files().items()
-        if not any(part.startswith(".") or part.lower() in _LITTER for part in path.split("/"))
-    }
+    return {path: size for path, size in folder.files().items() if not is_litter(path)}
+
+
+def _class_of(path: str) -> str:
+    return tidy(path.partition("/")[0])
 
 
 def _is_labelled_image(path: str) -> bool:
@@ -56,7 +55,7 @@ def _is_labelled_image(path: str) -> bool:
 
 
 def _classes(folder: Location, paths: dict[str, int]) -> tuple[str, ...]:
-    if classes := {path.partition("/")[0] for path in paths if _is_labelled_image(path)}:
+    if classes := {_class_of(path) for path in paths if _is_labelled_image(path)}:
         return tuple(sorted(classes))
     raise UsageError(
         f"{folder} has no images in class folders. Put each image in a folder named after its "
@@ -68,8 +67,8 @@ def _listing(folder: Location, paths: list[str], classes: tuple[str, ...]) -> Li
     samples, rejects = [], []
     for path in paths:
         if _is_labelled_image(path):
-            samples.append(Sample(path, categories=(path.partition("/")[0],)))
+            samples.append(Sample(path, categories=(_class_of(path),)))
         else:
             why = "it is not named like an image" if "/" in path else "it is in no class folder"
             rejects.append(Reject(path, why))
-    return Listing(folder, samples, rejects, classes)
+    return Listing(folder, [*samples, *rejects], classes, needs_captions=False)

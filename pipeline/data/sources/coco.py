@@ -1,39 +1,23 @@
 """Captions in COCO's format: a root with all its splits, or one JSON file."""
 
-import logging
 import re
 from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from pipeline.data.sources.coco_json import entries, file_names, identity_of, read_json
-from pipeline.data.sources.listing import Listing, Reject, Sample, SourceSplit
+from pipeline.data.sources.coco_json import entries, file_names, read_json
+from pipeline.data.sources.files import identity_of
+from pipeline.data.sources.image_folder import image_folder, no_images
+from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample
 from pipeline.data.tokenizer import normalise
 from pipeline.errors import UsageError
-from pipeline.storage import Location, explained_access
-
-log = logging.getLogger(__name__)
+from pipeline.storage import Location
 
 _CAPTIONS = re.compile(r"captions_(?P<label>(?P<split>.+?)(?P<year>\d{4})?)\.json", re.IGNORECASE)
 
 
-def coco_splits(
-    source: Location, images: Location | None = None, split: str | None = None
-) -> list[SourceSplit]:
-    """`split` picks one split of a root, or names that of a lone file."""
-    with explained_access(source, "read"):
-        if source.is_file():
-            return [_split(split or "train", source, images)]
-        if not source.is_folder():
-            raise UsageError(f"There is no {source}. Give a COCO root or a captions JSON.")
-        files = _captions_files(source)
-        if split is not None and split not in files:
-            raise UsageError(f'{source} has no split "{split}". Pick one of {", ".join(files)}.')
-        return [_split(name, files[name], images) for name in ([split] if split else files)]
-
-
-def _captions_files(root: Location) -> dict[str, Location]:
-    """Where a split comes in several years, the newest gets the plain name."""
+def captions_files(root: Location) -> dict[str, Location]:
+    """By split. Where one comes in several years, the newest gets the plain name."""
     for folder in (root / "annotations", root):
         matches = [match for name in folder.names() if (match := _CAPTIONS.fullmatch(name))]
         files: dict[str, Location] = {}
@@ -42,23 +26,16 @@ def _captions_files(root: Location) -> dict[str, Location]:
             files[match["label"].lower() if name in files else name] = folder / match[0]
         if files:
             return files
-    raise UsageError(
-        f"{root} is not a COCO root: expected annotations/captions_train2017.json beside "
-        "train2017/. For another layout, give the captions JSON itself, with --images."
-    )
+    return {}
 
 
-def _split(name: str, captions: Location, images: Location | None) -> SourceSplit:
-    if images and not images.is_folder():
-        raise UsageError(f"There is no folder {images}. Point --images at the image folder.")
+def coco_split(name: str, captions: Location, images: Location | None) -> FileSplit:
     match = _CAPTIONS.fullmatch(captions.name)
     label = match["label"] if match else captions.name.rpartition(".")[0]
     instances = captions.parent / f"instances_{label}.json"
     categories = instances if match and instances.is_file() else None
     identity = identity_of(captions, *filter(None, [categories]))
-    return SourceSplit(
-        name, captions, identity, partial(_read, captions, categories, images, label)
-    )
+    return FileSplit(name, captions, identity, partial(_read, captions, categories, images, label))
 
 
 def _read(
@@ -78,8 +55,8 @@ def _read(
             rejects.append(Reject(name, "it has no caption"))
     if not names:
         raise UsageError(f'{file} lists no images. Fill its "images" list.')
-    above = [images] if images else [file.parent.parent, file.parent]
-    return Listing(_image_folder(file, samples, above, label, images), samples, rejects, classes)
+    folder = _image_folder(file, [sample.source for sample in samples], label, images)
+    return Listing(folder, [*samples, *rejects], classes)
 
 
 def _captions_by_image(
@@ -118,30 +95,17 @@ def _categories_by_image(file: Location) -> tuple[tuple[str, ...], dict[str, set
     return tuple(dict.fromkeys(classes.values())), categories
 
 
-def _image_folder(
-    file: Location,
-    samples: list[Sample],
-    above: list[Location],
-    label: str,
-    given: Location | None,
-) -> Location:
-    """The first usual place that holds one of the images."""
+def _image_folder(file: Location, names: list[str], label: str, given: Location | None) -> Location:
+    above = [given] if given else [file.parent.parent, file.parent]
     inner = (label, f"images/{label}", "images")
     places = [
         *filter(None, [given]),
         *(top / name for top in above for name in inner),
         *above[::-1],
     ]
-    if file.is_local and any(sample.path.startswith("/") for sample in samples[:1]):
-        places.append(Location.parse("/"))
-    spread = samples[:: max(1, len(samples) // 10)]
-    for place in places:
-        if place.is_folder() and any((place / sample.path).is_file() for sample in spread):
-            return place
+    if found := image_folder(names, places):
+        return found
     # The folder is there and the images tried are not: let each be rejected by name.
-    if places[0].is_folder() or not samples:
+    if places[0].is_folder() or not names:
         return places[0]
-    raise UsageError(
-        f'{file}: no image "{samples[0].source}" under {places[0]} or beside the file. '
-        "Pass the image folder with --images."
-    )
+    raise no_images(file, names[0], places[0])

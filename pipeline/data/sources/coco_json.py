@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.errors import UsageError
-from pipeline.storage import Location, checksum, explained_access, fingerprint
+from pipeline.storage import Location, explained_access
 
 
 def read_json(file: Location) -> Any:
@@ -20,10 +20,6 @@ def read_json(file: Location) -> Any:
         ) from error
     except (UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{file} is not JSON text. Save it as UTF-8 JSON.") from error
-
-
-def identity_of(*files: Location) -> str:
-    return fingerprint([checksum(file.read_bytes()) for file in files])
 
 
 def entries(file: Location, content: Any, section: str, *keys: str) -> Iterator[dict[str, Any]]:

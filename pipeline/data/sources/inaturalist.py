@@ -3,13 +3,15 @@
 from functools import partial
 
 from pipeline.data.sources.class_folders import class_folder_splits, has_class_folders
-from pipeline.data.sources.coco_json import entries, file_names, identity_of, read_json
-from pipeline.data.sources.listing import Listing, Reject, Sample, SourceSplit
+from pipeline.data.sources.coco_json import entries, file_names, read_json
+from pipeline.data.sources.files import identity_of
+from pipeline.data.sources.image_folder import image_folder
+from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample
 from pipeline.errors import UsageError, first_few
 from pipeline.storage import Location, explained_access
 
 
-def inaturalist_splits(root: Location) -> list[SourceSplit]:
+def inaturalist_splits(root: Location) -> list[FileSplit]:
     """Training, then validation. Class folders serve too."""
     with explained_access(root, "read"):
         for folder in (root, root / "annotations"):
@@ -24,7 +26,7 @@ def inaturalist_splits(root: Location) -> list[SourceSplit]:
     )
 
 
-def _from_json(root: Location, files: dict[str, Location]) -> list[SourceSplit]:
+def _from_json(root: Location, files: dict[str, Location]) -> list[FileSplit]:
     train = read_json(files["train"])
     # By id: the published names are anonymised.
     categories = entries(files["train"], train, "categories", "id")
@@ -33,11 +35,11 @@ def _from_json(root: Location, files: dict[str, Location]) -> list[SourceSplit]:
     splits = []
     for split, file in files.items():
         samples, rejects = _samples(file, train if split == "train" else read_json(file), classes)
-        if not any((root / each.path).is_file() for each in samples[:: len(samples) // 10 + 1]):
+        if not image_folder([sample.source for sample in samples], [root]):
             example = f'no image "{samples[0].source}"' if samples else "no labelled image"
             raise UsageError(f"{file}: {example} under {root}. Unpack the images there.")
-        read = partial(Listing, root, samples, rejects, classes)
-        splits.append(SourceSplit(split, file, f"{split} {identity}", read))
+        read = partial(Listing, root, [*samples, *rejects], classes, needs_captions=False)
+        splits.append(FileSplit(split, file, f"{split} {identity}", read))
     return splits
 
 

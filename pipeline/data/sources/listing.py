@@ -1,10 +1,13 @@
 """What every source gives the sharder."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.data.tokenizer import normalise
 from pipeline.storage import Location
+
+Filter = Literal["caption_length", "image_side", "duplicates"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,26 +19,45 @@ class Sample:
     image_id: int | str | None = None
     """As the source's annotations number it, so that captions can be scored against them."""
 
-    @property
-    def path(self) -> str:
-        return self.source.replace("\\", "/")
-
 
 @dataclass(frozen=True, slots=True)
 class Reject:
     source: str
     reason: str
     kind: Literal["image", "caption"] = "image"
-    """`caption`: one caption was left out, and its image kept."""
+    """`caption`: only a caption was left out."""
+    filter: Filter | None = None
+    """Set where the user asked for this, so that it is no sign of a broken source."""
+
+
+Entry = Sample | Reject
 
 
 @dataclass(frozen=True)
 class Listing:
     images: Location
-    """The folder that the samples' paths start from."""
-    samples: list[Sample]
-    rejects: list[Reject] = field(default_factory=list)
+    """The folder that the images' names start from."""
+    entries: Iterable[Entry]
+    """May be readable only once. Entries with one name are about one image, wherever they stand."""
     classes: tuple[str, ...] = ()
+    needs_captions: bool = True
+
+    def samples(self) -> list[Sample]:
+        return [entry for entry in self.entries if isinstance(entry, Sample)]
+
+
+@dataclass(frozen=True)
+class TarListing:
+    """Another tool's tars, whose samples only the workers see."""
+
+    images: Location
+    """The folder that the tars' names start from."""
+    tars: list[str]
+    caption_fields: tuple[str, ...]
+    classes: tuple[str, ...] = ()
+
+
+AnyListing = Listing | TarListing
 
 
 @dataclass(frozen=True)
@@ -44,4 +66,24 @@ class SourceSplit:
     origin: Location
     identity: str
     """A fingerprint of the annotation files, or of the file list."""
+    read: Callable[[], AnyListing]
+
+
+@dataclass(frozen=True)
+class FileSplit(SourceSplit):
+    """One whose images are files."""
+
     read: Callable[[], Listing]
+
+
+def captioned(name: str, given: object, where: str) -> Iterator[Entry]:
+    """An image with what its source holds as a caption: text, a list, or something unusable."""
+    captions = []
+    for caption in given if isinstance(given, list) and given else [given]:
+        if isinstance(caption, str) and normalise(caption):
+            captions.append(caption)
+        else:
+            empty = isinstance(caption, str) or caption in (None, []) or caption != caption
+            flaw = "is empty" if empty else f"is {caption!r:.40}, not text"
+            yield Reject(name, f"the caption in {where} {flaw}", "caption")
+    yield Sample(name, tuple(captions))

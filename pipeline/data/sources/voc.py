@@ -1,14 +1,13 @@
 """PASCAL VOC: a `VOCdevkit` with image sets, an XML file per image, and JPEGs."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
+from pipeline.data.sources.files import read_each, text_lines
+from pipeline.data.sources.names import loose
 from pipeline.errors import UsageError, first_few
 from pipeline.storage import Location, checksum, explained_access, fingerprint
-
-READS_AT_ONCE = 32
 
 CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -30,6 +29,8 @@ class VocImage:
     key: str
     file: Location
     objects: tuple[VocObject, ...]
+    size: tuple[int, int] | None
+    """Width and height as the annotator's tool saw them, where it says."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,14 @@ def read_split(year: Location, name: str) -> VocSplit:
     with explained_access(image_set, "read"):
         if not image_set.is_file():
             raise UsageError(f"There is no {image_set}. Unpack both archives, trainval and test.")
-        lines = image_set.read_bytes().decode("utf-8-sig", errors="replace").splitlines()
-        keys = list(dict.fromkeys(line.strip() for line in lines if line.strip()))
+        keys = list(dict.fromkeys(line.strip() for line in text_lines(image_set) if line.strip()))
         if not keys:
             raise UsageError(f"{image_set} is empty. List an image's name on each line.")
         pictures = _files_of(keys, year / "JPEGImages", ".jpg", image_set)
         annotations = _files_of(keys, year / "Annotations", ".xml", image_set)
-        with ThreadPoolExecutor(1 if year.is_local else READS_AT_ONCE) as readers:
-            contents = list(readers.map(Location.read_bytes, annotations))
+        contents = [content for _, content in read_each(year, Location.read_bytes, annotations)]
     images = [
-        VocImage(key, picture, _objects(content, file))
+        _image(key, picture, content, file)
         for key, picture, file, content in zip(keys, pictures, annotations, contents, strict=True)
     ]
     return VocSplit(images, fingerprint([keys, [checksum(content) for content in contents]]))
@@ -82,29 +81,33 @@ def classes_of(splits: Sequence[VocSplit]) -> tuple[str, ...]:
 
 
 def _files_of(keys: list[str], folder: Location, ending: str, listed: Location) -> list[Location]:
-    present = {
-        name[: -len(ending)]: name for name in folder.names() if name.lower().endswith(ending)
-    }
-    if missing := [key + ending for key in keys if key not in present]:
+    present = {loose(name): name for name in folder.names()}
+    if missing := [key + ending for key in keys if loose(key + ending) not in present]:
         raise UsageError(
             f"{folder} lacks {first_few(missing, 3)}, which {listed} lists. Unpack the archive "
             "again, or mend that list."
         )
-    return [folder / present[key] for key in keys]
+    return [folder / present[loose(key + ending)] for key in keys]
 
 
-def _objects(content: bytes, file: Location) -> tuple[VocObject, ...]:
+def _image(key: str, picture: Location, content: bytes, file: Location) -> VocImage:
     try:
-        return tuple(
+        annotation = ElementTree.fromstring(content.lstrip())
+        objects = tuple(
             VocObject(
                 _text(node, "name").lower(),
                 bool(int((node.findtext("difficult") or "").strip() or 0)),
                 tuple(float(_text(node, f"bndbox/{n}")) for n in ("xmin", "ymin", "xmax", "ymax")),
             )
-            for node in ElementTree.fromstring(content.lstrip()).findall("object")
+            for node in annotation.findall("object")
         )
     except (ElementTree.ParseError, ValueError) as error:
         raise UsageError(f"{file} is not a VOC annotation: {error}. Mend it there.") from error
+    width, height = (
+        annotation.findtext(f"size/{side}", "").strip() for side in ("width", "height")
+    )
+    size = (int(width), int(height)) if width.isdecimal() and height.isdecimal() else None
+    return VocImage(key, picture, objects, size)
 
 
 def _text(node: ElementTree.Element, path: str) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from pipeline.data.sources.coco_json import entries, identity_of, read_json
+from pipeline.data.sources.coco_json import entries, read_json
+from pipeline.data.sources.files import identity_of
 from pipeline.errors import UsageError, first_few
 from pipeline.storage import Location, explained_access
 from pipeline.transfer.detection import coco_entries

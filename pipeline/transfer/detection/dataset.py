@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.sources.names import loose
 from pipeline.errors import UsageError, first_few
 from pipeline.storage import Location, explained_access
 
@@ -37,6 +38,8 @@ class Record:
     """LVIS: the classes known not to be in the image."""
     partly_labelled: tuple[int, ...] = ()
     """LVIS: the classes of which only some objects are annotated."""
+    seen_as: tuple[int, int] | None = None
+    """VOC: a width and height too often wrong to hold the image to, which yet show a turn."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,8 @@ def require_images(*splits: Split) -> None:
         for folder, names in wanted.items():
             if folder not in present:
                 with explained_access(folder, "read"):
-                    present[folder] = set(folder.names())
-            if missing := [name for name in names if name not in present[folder]]:
+                    present[folder] = set(map(loose, folder.names()))
+            if missing := [name for name in names if loose(name) not in present[folder]]:
                 raise UsageError(
                     f"{folder} lacks {len(missing):,} of the {len(names):,} images that "
                     f"{split.listed_in} expects there: {first_few(missing, 3)}. Unpack the images "

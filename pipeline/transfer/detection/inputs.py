@@ -12,7 +12,9 @@ from PIL import Image
 
 from pipeline.config import DetectionConfig
 from pipeline.data.images import BadImageError, decode
+from pipeline.data.sources.names import find_file
 from pipeline.errors import UsageError
+from pipeline.storage import Location
 from pipeline.transfer.detection.dataset import Record, Thing
 
 Input = dict[str, Any]
@@ -21,22 +23,31 @@ Input = dict[str, Any]
 def read_image(record: Record) -> Image.Image:
     """The pixels as stored, unless the annotated size shows that they were turned upright first."""
     try:
-        content = record.file.read_bytes()
+        content = _content(record.file)
         image = decode(content, upright=False)
     except (FileNotFoundError, PermissionError, IsADirectoryError, BadImageError) as error:
         reason = error if isinstance(error, BadImageError) else "it cannot be opened"
         raise UsageError(
             f"{record.file}: {reason}. Replace the image, and repeat the command to resume."
         ) from error
+    annotated = record.size or record.seen_as
+    if image.size != annotated and image.size[::-1] == annotated:
+        with suppress(BadImageError):
+            if (upright := decode(content)).size == annotated:
+                return upright
     if record.size is None or image.size == record.size:
         return image
-    with suppress(BadImageError):
-        if (upright := decode(content)).size == record.size:
-            return upright
     raise UsageError(
         f"{record.file} is {image.width}×{image.height}, and its annotations are for "
         f"{record.size[0]}×{record.size[1]}. Replace the image, and repeat the command to resume."
     )
+
+
+def _content(file: Location) -> bytes:
+    try:
+        return file.read_bytes()
+    except FileNotFoundError:
+        return (find_file(Location(file.base), file.relative) or file).read_bytes()
 
 
 def training_input(

@@ -26,7 +26,11 @@ def read_voc(root: Location) -> Dataset:
 def _records(splits: Sequence[voc.VocSplit], classes: Sequence[str]) -> list[Record]:
     labels = {name: label for label, name in enumerate(classes)}
     return [
-        Record(image.file, tuple(_thing(each, labels[each.name]) for each in image.objects))
+        Record(
+            image.file,
+            tuple(_thing(each, labels[each.name]) for each in image.objects),
+            seen_as=image.size,
+        )
         for split in splits
         for image in split.images
     ]

@@ -1,0 +1,82 @@
+"""A shard's worth of work for a worker, and the receipt that lets a repeat skip it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+
+from pipeline.data.images import BadImageError, dimensions
+from pipeline.data.shards.manifest import FORMAT_VERSION, DatasetFolder, Shard, StoredFile
+from pipeline.data.shards.screening import Filters
+from pipeline.data.sources.listing import Reject, Sample
+from pipeline.storage import checksum, fingerprint
+
+
+@dataclass(frozen=True)
+class Receipt:
+    shard: Shard | None
+    """None if every image was rejected."""
+    rejects: list[Reject]
+    listed: list[str] = field(default_factory=list)
+    """The names of `--only` that were found here."""
+
+    @property
+    def given(self) -> int:
+        rejected = sum(reject.kind == "image" for reject in self.rejects)
+        return (self.shard.images if self.shard else 0) + rejected
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(ABC):
+    dataset: DatasetFolder
+    stem: str
+    identity: str
+    filters: Filters
+    duplicates: dict[int, str] = field(default_factory=dict)
+    """By position among `images()`: the name of the copy that is kept."""
+
+    @abstractmethod
+    def images(self) -> Iterator[tuple[Sample, bytes | Reject]]:
+        """The images that the captions have not ruled out, undecoded."""
+
+    @abstractmethod
+    def write(self) -> Receipt: ...
+
+    @abstractmethod
+    def still_holds(self, receipt: Receipt) -> bool: ...
+
+    def objection(self, position: int, sample: Sample, content: bytes) -> Reject | None:
+        """What the image's header and the filters have against it."""
+        try:
+            width, height = dimensions(content)
+        except BadImageError as error:
+            return Reject(sample.source, str(error))
+        if min(width, height) < (self.filters.min_side or 0):
+            reason = f"{width}×{height} is smaller than --min-side"
+            return Reject(sample.source, reason, filter="image_side")
+        if position in self.duplicates:
+            reason = f'it has the same bytes as "{self.duplicates[position]}"'
+            return Reject(sample.source, reason, filter="duplicates")
+        return None
+
+    def store_index(self, index: bytes) -> StoredFile:
+        file = StoredFile(f"{self.stem}.index.jsonl", len(index), checksum(index))
+        (self.dataset.location / file.name).write_bytes(index)
+        return file
+
+
+def carry_out(plan: Plan) -> Receipt:
+    file = plan.dataset.receipts / f"{plan.stem}.json"
+    identity = fingerprint([plan.identity, sorted(plan.duplicates.items())])
+    if file.is_file():
+        stored = file.read_versioned(FORMAT_VERSION)
+        if stored["identity"] == identity:
+            shard = stored["shard"] and Shard.from_json(stored["shard"])
+            rejects = [Reject(**reject) for reject in stored["rejects"]]
+            if plan.still_holds(earlier := Receipt(shard, rejects, stored["listed"])):
+                return earlier
+        file.delete()
+    receipt = plan.write()
+    file.write_json({"format_version": FORMAT_VERSION, "identity": identity} | asdict(receipt))
+    return receipt

@@ -1,0 +1,61 @@
+"""Gzipped tars. They have no random access, so a node's cache holds them unpacked."""
+
+from __future__ import annotations
+
+import gzip
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pipeline.storage import Location
+
+MAX_UNPACKED_BYTES = 50 * 10**9
+
+
+class UnpackingError(Exception):
+    """The message is the reason."""
+
+
+class Gzipped(Location):
+    """To the cache, a remote place whose downloads arrive unpacked."""
+
+    def __truediv__(self, name: str) -> Gzipped:
+        return Gzipped(self.base, (Location(self.base, self.relative) / name).relative)
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def download(self, target: Path) -> None:
+        # A damaged file then fails the cache's checksum, like any other.
+        with on_disk(Location(self.base, self.relative)) as packed, suppress(UnpackingError):
+            unpack(packed, target)
+
+
+@contextmanager
+def on_disk(file: Location) -> Iterator[Path]:
+    if file.is_local:
+        yield Path(file.path)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        file.download(Path(scratch) / "download")
+        yield Path(scratch) / "download"
+
+
+def is_gzipped(path: Path) -> bool:
+    """By its content: `tar -czf 0.tar` is common."""
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def unpack(packed: Path, target: Path) -> None:
+    try:
+        with gzip.open(packed) as content, target.open("wb") as unpacked:
+            while piece := content.read(2**20):
+                unpacked.write(piece)
+                if unpacked.tell() > MAX_UNPACKED_BYTES:
+                    raise UnpackingError(f"it unpacks to over {MAX_UNPACKED_BYTES:,} bytes")
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UnpackingError(str(error)) from error

@@ -1,0 +1,156 @@
+"""CSV and TSV, as scripts and spreadsheets write them."""
+
+import ast
+import csv
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from pipeline.data.sources.columns import Columns
+from pipeline.data.sources.files import text_lines
+from pipeline.data.sources.flickr import flickr_rows, is_flickr_line
+from pipeline.data.sources.names import is_image_name
+from pipeline.data.sources.rows import Row
+from pipeline.errors import UsageError
+from pipeline.storage import Location
+
+log = logging.getLogger(__name__)
+
+DELIMITERS = "\t,;|"
+HEADER_WITHIN_LINES = 50
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)*\]")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    first_line: int
+    header: list[str]
+    image: int
+    captions: list[int]
+    padded: bool
+    """A space follows each delimiter."""
+    quoted: bool = True
+
+
+class _QuotingError(UsageError):
+    pass
+
+
+def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
+    layout = _find_layout(file, columns)
+    if isinstance(layout, int):
+        yield from flickr_rows(file, layout)
+        return
+    if layout.delimiter == "\t":  # one kind of TSV quotes as CSV does, and the other never
+        try:
+            for _ in _records(file, layout):
+                pass
+        except _QuotingError:
+            log.info("%s is not quoted as CSV is, so its quotes are part of the text.", file)
+            layout = replace(layout, quoted=False)
+    width = len(layout.header)
+    for number, cells in _records(file, layout):
+        if not "".join(cells).strip() or cells == layout.header:  # joined files repeat it
+            continue
+        flaw = None
+        if "".join(cells[width:]).strip():
+            flaw = f"has {len(cells)} cells, not {width}: quote captions with {layout.delimiter!r}"
+        cells += [""] * (width - len(cells))
+        captions = [_text_or_list(cells[position]) for position in layout.captions]
+        yield Row(f"{file.name} line {number}", cells[layout.image], captions, flaw)
+
+
+def _find_layout(file: Location, columns: Columns) -> _Layout | int:
+    """For a file in Flickr's format, its first line."""
+    top = enumerate(islice(text_lines(file), HEADER_WITHIN_LINES), 1)
+    lines = [(number, line) for number, line in top if line.strip(f"{DELIMITERS} \r\n")]
+    if not lines:
+        raise UsageError(f"{file} is empty. Give it a row for each image and caption.")
+    possible_headers: list[tuple[int, list[str]]] = []
+    for number, line in lines:
+        if is_flickr_line(line):
+            return number
+        readings = {delimiter: _cells(line, delimiter) for delimiter in DELIMITERS}
+        for delimiter, cells in readings.items():
+            if columns.are_in(cells):
+                image, captions = columns.positions(cells, f"{file} line {number}")
+                padded = f"{delimiter} " in line
+                return _Layout(delimiter, number + 1, cells, image, captions, padded)
+        if any(is_image_name(cell.strip()) for cells in readings.values() for cell in cells):
+            if any(len(cells) > 1 for _, cells in possible_headers):
+                break
+            if columns == Columns() and (layout := _headerless(number, line, readings)):
+                return layout
+            if any(len(cells) > 1 for cells in readings.values()):
+                break
+        possible_headers.append((number, max(readings.values(), key=len)))
+    if possible_headers:
+        number, header = max(possible_headers, key=lambda each: sum(map(bool, each[1])))
+        columns.positions(header, f"{file} line {number}")
+    raise UsageError(f'{file} has no header. Add a first line such as "image,caption".')
+
+
+def _headerless(number: int, line: str, readings: dict[str, list[str]]) -> _Layout | None:
+    """Two columns, of which one names an image, need no header."""
+    for delimiter, cells in readings.items():
+        named = [position for position, cell in enumerate(cells) if is_image_name(cell.strip())]
+        if len(cells) == 2 and len(named) == 1:
+            padded = line.startswith(f"{cells[0]}{delimiter} ")
+            return _Layout(delimiter, number, ["", ""], named[0], [1 - named[0]], padded)
+    return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []
+
+
+def _records(file: Location, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line that it starts on."""
+    lines = islice(text_lines(file), layout.first_line - 1, None)
+    if not layout.quoted:
+        for number, line in enumerate(lines, layout.first_line):
+            yield number, line.rstrip("\r\n").split(layout.delimiter)
+        return
+    reader = csv.reader(
+        lines, delimiter=layout.delimiter, skipinitialspace=layout.padded, strict=True
+    )
+    number = layout.first_line
+    try:
+        for cells in reader:
+            following = layout.first_line + reader.line_num
+            if following > number + 1 and _swallows_a_row(cells, layout.delimiter):
+                raise csv.Error("it runs on into the next row")
+            yield number, cells
+            number = following
+    except csv.Error as error:
+        raise _QuotingError(
+            f"{file} line {number}: a cell is too long or its quotes do not close ({error}). Put "
+            'the whole cell in quotes, and write each quote inside it twice: "a ""big"" dog".'
+        ) from error
+
+
+def _swallows_a_row(cells: Sequence[str], delimiter: str) -> bool:
+    """Two stray quotes make one valid cell of all the rows between them."""
+    lines = (line for cell in cells if "\n" in cell for line in cell.splitlines())
+    pieces = (piece for line in lines if delimiter in line for piece in line.split(delimiter))
+    return any(is_image_name(piece.strip()) for piece in pieces)
+
+
+def _text_or_list(cell: str) -> object:
+    """A cell may hold a list as JSON, pandas or NumPy write one."""
+    if cell.startswith("[") and _LIST.fullmatch(cell):
+        with suppress(ValueError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(text) for text in re.findall(_QUOTED, cell)]
+    return cell

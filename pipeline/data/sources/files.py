@@ -1,0 +1,86 @@
+"""Reading the user's files and folders piece by piece, so that their size does not matter."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+from pipeline.data.sources.names import is_litter
+from pipeline.errors import UsageError
+from pipeline.storage import Location, explained_access, fingerprint
+
+READS_AT_ONCE = 32
+MAX_LINE_CHARACTERS = 10_000_000
+
+Item = TypeVar("Item")
+Read = TypeVar("Read")
+
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+def text_lines(file: Location) -> Iterator[str]:
+    """With their line ends, as written."""
+    with (
+        explained_access(file, "read"),
+        file.fs.open(
+            file.path, "r", encoding="utf-8-sig", errors="surrogateescape", newline=""
+        ) as text,
+    ):
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if _UNDECODED.search(line):
+                raise UsageError(f"{file} line {number} is not UTF-8 text. Save the file as UTF-8.")
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise UsageError(
+                    f"{file} line {number} is past the limit of {MAX_LINE_CHARACTERS:,} "
+                    "characters. Put each row on a line of its own."
+                )
+            yield line
+
+
+def identity_of(*files: Location) -> str:
+    checksums = []
+    for file in files:
+        digest = hashlib.sha256()
+        with explained_access(file, "read"), file.fs.open(file.path, "rb") as content:
+            while piece := content.read(2**20):
+                digest.update(piece)
+        checksums.append(digest.hexdigest())
+    return fingerprint(checksums)
+
+
+def visible_files(folder: Location) -> Iterator[str]:
+    """The paths below a folder, in any order."""
+    with explained_access(folder, "read"):
+        if folder.is_local:
+            yield from _walk(folder.path, "", ())
+        else:
+            yield from (path for path in folder.files() if not is_litter(path))
+
+
+def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:  # a link to a folder that it lies in
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_litter(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+            else:
+                yield prefix + entry.name
+
+
+def read_each(
+    folder: Location, read: Callable[[Item], Read], items: Iterable[Item]
+) -> Iterator[tuple[Item, Read]]:
+    """In order. On object storage a bounded number of reads overlap."""
+    unread = iter(items)
+    if folder.is_local:
+        yield from ((item, read(item)) for item in unread)
+        return
+    with ThreadPoolExecutor(READS_AT_ONCE) as readers:
+        while group := list(islice(unread, READS_AT_ONCE)):
+            yield from zip(group, readers.map(read, group), strict=True)

@@ -1,0 +1,49 @@
+"""Hugging Face's image folders: `metadata.jsonl`, `.csv` or `.parquet` beside the images."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import astuple
+from functools import partial
+
+from pipeline.data.sources.columns import Columns
+from pipeline.data.sources.files import identity_of, visible_files
+from pipeline.data.sources.listing import Entry, FileSplit, Listing, Reject
+from pipeline.data.sources.names import is_image_name, loose
+from pipeline.data.sources.rows import entries_of
+from pipeline.data.sources.tables import table_rows
+from pipeline.data.spill import Spill
+from pipeline.errors import UsageError
+from pipeline.storage import Location, fingerprint
+
+
+def is_metadata(path: str) -> bool:
+    name = posixpath.basename(path).lower()
+    return name in ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+
+
+def metadata_split(name: str, root: Location, files: list[str], columns: Columns) -> FileSplit:
+    by_folder: dict[str, str] = {}
+    for file in files:
+        if (other := by_folder.setdefault(posixpath.dirname(file), file)) != file:
+            raise UsageError(f"{root} has both {other} and {file}. Give one of them as the source.")
+    identity = fingerprint([files, identity_of(*(root / f for f in files)), astuple(columns)])
+    return FileSplit(name, root, identity, partial(_read, root, files, columns))
+
+
+def _read(root: Location, files: list[str], columns: Columns) -> Listing:
+    return Listing(root, _entries(root, files, columns))
+
+
+def _entries(root: Location, files: list[str], columns: Columns) -> Iterator[Entry]:
+    """The folder is the source, so an image without a row is a reject."""
+    mentions: Spill[str | None] = Spill()
+    for file in files:
+        folder = file.removesuffix(posixpath.basename(file))
+        for entry in entries_of(table_rows(root / file, columns), folder):
+            mentions.add(loose(entry.source), None)
+            yield entry
+    for path in filter(is_image_name, visible_files(root)):
+        mentions.add(loose(path), path)
+    for paths in map(list, mentions.groups()):
+        if None not in paths:
+            yield from (Reject(str(path), "it has no row in the metadata") for path in paths)

@@ -1,0 +1,137 @@
+"""Telling from a path or a pattern which kind of captioned source it is."""
+
+import logging
+from collections.abc import Sequence
+
+from pipeline.data.sources.coco import captions_files, coco_split
+from pipeline.data.sources.columns import Columns
+from pipeline.data.sources.files import visible_files
+from pipeline.data.sources.hugging_face import is_metadata, metadata_split
+from pipeline.data.sources.listing import SourceSplit
+from pipeline.data.sources.names import is_image_name, is_litter
+from pipeline.data.sources.sidecars import sidecar_split
+from pipeline.data.sources.tables import table_split
+from pipeline.data.sources.tar_patterns import expand_patterns, is_tar_name, tar_split
+from pipeline.errors import UsageError
+from pipeline.storage import Location, explained_access
+
+log = logging.getLogger(__name__)
+
+_SPLIT_FOLDERS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".json", ".txt", ".token")
+_NOT_READ = (".zip", ".gz", ".xlsx", ".xls", ".ods", ".arrow")
+
+
+def caption_splits(
+    paths: Sequence[str],
+    images: Location | None = None,
+    split: str | None = None,
+    columns: Columns = Columns(),  # noqa: B008
+) -> list[SourceSplit]:
+    """`split` picks one split of a root, or names that of any other source."""
+    if images:
+        with explained_access(images, "read"):
+            if not images.is_folder():
+                raise UsageError(
+                    f"There is no folder {images}. Point --images at the image folder."
+                )
+    source, name = Location.parse(paths[0]), split or "train"
+    if len(paths) > 1 and not all(map(is_tar_name, paths)):
+        raise UsageError("Only tars can be given several at a time. Shard each source by itself.")
+    if is_tar_name(paths[0].partition("?")[0]) or paths[0].lower().endswith(".tar}"):
+        return [_tars(name, *expand_patterns(paths), images, columns)]
+    with explained_access(source, "read"):
+        is_file, is_folder = source.is_file(), source.is_folder()
+        coco = captions_files(source) if is_folder else {}
+        folders = _split_folders(source) if is_folder and not coco else {}
+    if is_file:
+        return [_file(name, source, images, columns)]
+    if not is_folder:
+        raise UsageError(
+            f"There is no {source}. Give a COCO root, a table of captions, a folder or tars."
+        )
+    if coco:
+        _refuse_unused(source, "a COCO root", None, columns)
+        return [coco_split(name, coco[name], images) for name in _picked(source, coco, split)]
+    if folders:
+        return [_folder(n, folders[n], images, columns) for n in _picked(source, folders, split)]
+    return [_folder(name, source, images, columns)]
+
+
+def _file(name: str, file: Location, images: Location | None, columns: Columns) -> SourceSplit:
+    if file.name.lower().endswith(".json"):
+        _refuse_unused(file, "read as COCO's JSON", None, columns)
+        return coco_split(name, file, images)
+    if file.name.lower().endswith(_NOT_READ) or is_image_name(file.name):
+        raise UsageError(
+            f"{file} is of a type that is not read. Unpack an archive, save a sheet as CSV, or "
+            "give the folder of an image."
+        )
+    return table_split(name, file, images, columns)
+
+
+def _folder(name: str, root: Location, images: Location | None, columns: Columns) -> SourceSplit:
+    metadata, tars, table = [], [], None
+    for path in visible_files(root):
+        if is_metadata(path):
+            metadata.append(path)
+        elif is_tar_name(path):
+            tars.append(path)
+        elif "/" not in path and path.lower().endswith(_TABLE_SUFFIXES):
+            table = min(table or path, path, key=lambda each: (each.endswith(".txt"), each))
+    if metadata:
+        _refuse_unused(root, "a folder with its metadata", images, Columns())
+        return metadata_split(name, root, sorted(metadata), columns)
+    if sidecars := sidecar_split(name, root):
+        _refuse_unused(root, "a folder of images and .txt files", images, columns)
+        if tars:
+            log.warning("%s has images with .txt files, so its tars are not read.", root)
+        return sidecars
+    if tars:
+        return _tars(name, root, tars, images, columns)
+    raise UsageError(
+        f"{root} holds no captions: expected annotations/captions_train2017.json beside "
+        "train2017/, a metadata.jsonl, a .txt file beside each image, or tars. For a table of "
+        f"captions{f', such as {root / table}' if table else ''}, give that file itself."
+    )
+
+
+def _tars(
+    name: str, folder: Location, tars: list[str], images: Location | None, columns: Columns
+) -> SourceSplit:
+    _refuse_unused(folder, "read as tars", images, Columns(columns.image))
+    return tar_split(name, folder, tars, columns.captions)
+
+
+def _split_folders(root: Location) -> dict[str, Location]:
+    """Where the root, or its `data/`, is divided into splits and into nothing else."""
+    names = [name for name in root.names() if not is_litter(name)]
+    if any(is_metadata(name) or is_image_name(name) or is_tar_name(name) for name in names):
+        return {}
+    folders = [name for name in names if (root / name).is_folder()]
+    if folders == ["data"]:
+        return _split_folders(root / "data")
+    splits = {_SPLIT_FOLDERS.get(name.lower(), ""): root / name for name in folders}
+    divided = "train" in splits and "" not in splits and len(splits) == len(folders)
+    return splits if divided else {}
+
+
+def _picked(root: Location, splits: dict[str, Location], split: str | None) -> list[str]:
+    if split is not None and split not in splits:
+        raise UsageError(f'{root} has no split "{split}". Pick one of {", ".join(splits)}.')
+    return [split] if split else list(splits)
+
+
+def _refuse_unused(source: Location, kind: str, images: Location | None, columns: Columns) -> None:
+    flags = {
+        "--images": images,
+        "--image-column": columns.image,
+        "--caption-column": columns.captions,
+    }
+    for flag, value in flags.items():
+        if value:
+            raise UsageError(f"{source} is {kind}, where {flag} has no use. Leave it out.")

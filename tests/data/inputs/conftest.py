@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support.sources import Sharding, picture, write_files
+
+
+@pytest.fixture
+def shard(virtex, tmp_path, monkeypatch):
+    monkeypatch.setenv("VIRTEX_CACHE", str(tmp_path / "cache"))
+    return Sharding(virtex)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Holds a.jpg, b.jpg and c.jpg, which are the pictures 0, 1 and 2."""
+    return write_files(tmp_path / "photos", {f"{n}.jpg": picture(i) for i, n in enumerate("abc")})
+
+
+@pytest.fixture
+def table(photos):
+    """Writes a file beside the photos."""
+    return lambda content, name="captions.csv": write_files(photos, {name: content}) / name

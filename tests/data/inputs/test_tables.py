@@ -1,0 +1,178 @@
+import csv
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from pipeline.data.sources.columns import Columns
+from pipeline.data.sources.tables import table_rows
+from pipeline.storage import Location
+
+CAPTIONS = {0: ["A dog", "It runs"], 1: ["A cat"]}
+PLAIN = "image,caption\na.jpg,A dog\nb.jpg,A cat\na.jpg,It runs\n"
+FLICKR = "a.jpg#0\tA dog\na.jpg#1\tIt runs\nb.jpg#0\tA cat\n"
+AWKWARD = [
+    "two\nlines",
+    'a "big" dog, wet; cold\tand sad',
+    '"Quoted" at the start',
+    "🐕 собака 犬 كلب",
+    " cafe\u0301\u2028and café\r\n",
+    "NA",
+    "007",
+    "[sic]",
+]
+
+SAME_TABLE = {
+    "plain.csv": PLAIN,
+    "tabs.tsv": PLAIN.replace(",", "\t"),
+    "semicolons.csv": PLAIN.replace(",", ";"),
+    "excel.CSV": "\ufeffsep=;\r\n" + PLAIN.replace(",", ";").replace("\n", "\r\n"),
+    "old-mac.csv": PLAIN.replace("\n", "\r"),
+    "blank-rows.csv": "\n" + PLAIN.replace("\n", "\n\n,\n  \n"),
+    "title.csv": "Holiday photos, 2024\nBy Ann,,\n\n" + PLAIN,
+    "upper-case.csv": PLAIN.replace("image,caption", " File Name ,CAPTION"),
+    "joined.csv": PLAIN.replace("b.jpg", "image,caption\nb.jpg"),
+    "no-header.tsv": "A dog\ta.jpg\nIt runs\ta.jpg\nA cat\tb.jpg",
+    "kaggle.txt": PLAIN,
+    "flickr30k.csv": "image_name| comment_number| comment\n"
+    "a.jpg| 0| A dog\na.jpg| 1| It runs\nb.jpg| 0| A cat\n",
+    "ids.csv": "image_id,text\na,A dog\na,It runs\nb,A cat\n",
+    "others.csv": ",image_id,title,caption,file_name\n"
+    "0,7,x,A dog,a.jpg\n1,7,x,It runs,./a.jpg\n2,8,y,A cat,b.jpg\n",
+    "numbered.csv": "image,caption_1,caption_2\na.jpg,A dog,It runs\nb.jpg,A cat\n",
+    "pandas.csv": "image,captions\na.jpg,\"['A dog', 'It runs']\"\nb.jpg,['A cat']\n",
+    "numpy.csv": 'image,captions\na.jpg,[\'A dog\' \'It runs\']\nb.jpg,"[""A cat""]"\n',
+    "Flickr8k.token.txt": FLICKR,
+    "saved.token": "\ufeffMy captions\r\n\r\n" + FLICKR.replace("\n", "\r\n\r\n"),
+    "rows.jsonl": '\ufeff{"Image": "a.jpg", "Text": "A dog"}\r\n\r\n'
+    '{"Image": "b.jpg", "Text": ["A cat"]}\r\n{"Text": "It runs", "Image": "a.jpg"}',
+}
+
+
+def parquet(rows):
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content)
+    return content.getvalue()
+
+
+def delimited(rows, delimiter):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+WRITERS = {
+    "t.csv": lambda rows: delimited(rows, ","),
+    "t.tsv": lambda rows: delimited(rows, "\t"),
+    "t.jsonl": lambda rows: "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
+    "t.parquet": parquet,
+}
+
+
+@pytest.mark.parametrize("name", SAME_TABLE)
+def test_a_table_reads_the_same_however_it_was_saved(shard, table, name):
+    assert shard(table(SAME_TABLE[name], name)).json["rejected"] == 0
+    assert shard.captions() == CAPTIONS
+
+
+def test_parquet_may_hold_a_list_per_image(shard, table):
+    rows = [{"filepath": f"{name}.jpg", "captions": CAPTIONS[n]} for n, name in enumerate("ab")]
+    assert shard(table(parquet(rows), "t.parquet")).json
+    assert shard.captions() == CAPTIONS
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_captions_are_stored_as_written_and_empty_ones_rejected(shard, table, name):
+    rows = [{"image": "a.jpg", "caption": text} for text in [*AWKWARD, " "]]
+    rows += [{"image": "b.jpg", "caption": None}, {"image": "c.jpg", "caption": ""}]
+    result = shard(table(WRITERS[name](rows), name)).json
+    assert shard.captions() == {0: AWKWARD}
+    assert (result["rejected"], result["rejected_captions"]) == (2, 1)
+    assert all("is empty" in shard.rejected()[image] for image in ("b.jpg", "c.jpg"))
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.text("ab \"',;|\t\r\n\\é", max_size=8), min_size=1), st.sampled_from(",;\t|"))
+def test_any_text_survives_a_csv_writer(table, captions, delimiter):
+    file = table(delimited([{"image": "a.jpg", "caption": text} for text in captions], delimiter))
+    assert [row.captions[0] for row in table_rows(Location.parse(file), Columns())] == captions
+
+
+def test_json_nan_and_numbers_never_become_captions(shard, table):
+    values = {"a.jpg": "ok", "b.jpg": float("nan"), "c.jpg": 4.5}
+    lines = [json.dumps({"image": name, "caption": value}) for name, value in values.items()]
+    assert shard(table("\n".join(lines), "t.jsonl")).json["rejected"] == 2
+    assert shard.captions() == {0: ["ok"]}
+    assert "line 2 is empty" in shard.rejected()["b.jpg"]
+    assert "line 3 is 4.5, not text" in shard.rejected()["c.jpg"]
+
+
+@pytest.mark.parametrize("header", ["image\tcaption\n", ""])
+def test_a_tsv_that_never_quotes_keeps_its_quotes(shard, table, header):
+    assert shard(table(header + 'a.jpg\t"Big dog\nb.jpg\tA nail of 5"\n', "t.tsv")).json
+    assert shard.captions() == {0: ['"Big dog'], 1: ['A nail of 5"']}
+
+
+def test_flags_name_other_columns(shard, table):
+    file = table("Foto;de;en\na.jpg;Ein Hund;A dog\n")
+    message = shard(file).refusal
+    assert all(part in message for part in ("'Foto'", "--image-column", "--caption-column"))
+    assert 'Did you mean "Foto"' in shard(file, "--image-column", "fotos").refusal
+    flags = "--image-column", "foto", "--caption-column", "en", "--caption-column", "de"
+    assert shard(file, *flags).json
+    assert shard.captions() == {0: ["A dog", "Ein Hund"]}
+    assert "already has a split" in shard(file, *flags[:4]).refusal
+
+
+def test_rows_that_cannot_be_trusted_are_listed(shard, table):
+    rows = "image,caption\na.jpg,A dog\nb.jpg,A cat, asleep\n,Of nothing\nz.jpg,Gone\n"
+    result = shard(table(rows + "c.jpg," + "long " * 2001)).json["splits"]["train"]
+    assert (result["given"], result["images"], result["rejected"]) == (5, 1, 4)
+    reasons = shard.rejected()
+    assert "line 3 has 3 cells, not 2" in reasons["b.jpg"] and "no such file" in reasons["z.jpg"]
+    assert "names no image" in reasons["captions.csv line 4"] and "10,000" in reasons["c.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("t.csv", "", "is empty"),
+        ("t.csv", "image,caption\n", "names no images"),
+        ("t.csv", "image,label\na.jpg,dog\n", "--caption-column"),
+        ("t.csv", "a.jpg,dog,3\n", "no header"),
+        ("t.csv", "image,text,description\na.jpg,x,y\n", '"text" and "description"'),
+        ("t.csv", "path,file,caption\na.jpg,b.jpg,y\n", "--image-column"),
+        ("t.csv", 'image,caption\na.jpg,"open\nb.jpg,x\n', "line 2"),
+        ("t.csv", 'image,caption\na.jpg,"open\nb.jpg,5"\n', "next row"),
+        ("t.csv", "image,caption\na.jpg,café\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("t.csv", PLAIN.encode("utf-16"), "Save the file as UTF-8"),
+        ("t.csv", "url,caption\nhttps://example.invalid/a.jpg,x\n", "img2dataset"),
+        ("t.csv", "image,caption\nelsewhere.jpg,x\n", "--images"),
+        ("t.jsonl", '{"image": "a.jpg", "caption": "x"}\n{"image": ', "line 2"),
+        ("t.jsonl", '{"image": {"bytes": ""}, "caption": "x"}', "Save the images as files"),
+        ("t.parquet", parquet([{"image": "a.jpg", "text": "x"}])[:-9], "not a whole Parquet"),
+        ("t.xlsx", b"PK", "save a sheet as CSV"),
+    ],
+)
+def test_a_bad_table_is_refused_before_anything_is_stored(shard, table, name, content, said):
+    message = shard(table(content, name)).refusal
+    assert said in message and name in message
+    assert not shard.dataset().location.is_folder()
+
+
+def test_flickr8k_shards_by_its_lists(shard, table, photos, tmp_path):
+    file = tmp_path / "Flickr8k.token.txt"
+    file.write_text(FLICKR + 'c.jpg#0\t"Hi" ,\tshe says\nd.jpg.1#0\tOf no image\n')
+    train, val = table("a.jpg\r\nb\r\n\r\nz.jpg\r\n", "train.txt"), table("c.JPG", "dev.txt")
+    assert shard(file, "--images", photos, "--only", train).json["splits"]["train"]["given"] == 3
+    assert shard(file, "--images", photos, "--only", val, "--split", "val").json["rejected"] == 1
+    assert shard.captions() == CAPTIONS
+    assert shard.captions(split="val") == {2: ['"Hi" ,\tshe says']}
+    assert shard.rejected() == {"z.jpg": "it is in train.txt, and not in the source"}
+    assert "already has a split" in shard(file, "--images", photos, "--only", val).refusal

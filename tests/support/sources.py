@@ -1,0 +1,83 @@
+"""Small captioned sources, and reading back what `virtex shard` has made of them."""
+
+import io
+import json
+import tarfile
+
+from PIL import Image
+
+from pipeline.config import DataConfig
+from pipeline.data.shards.manifest import DatasetFolder
+from pipeline.data.shards.reader import Reader
+from pipeline.data.shards.subset import Subset
+from pipeline.storage import Location
+
+
+def encoded(image, kind="JPEG", **options):
+    content = io.BytesIO()
+    image.save(content, kind, **options)
+    return content.getvalue()
+
+
+def picture(number=0, size=None):
+    """A JPEG whose width tells its number."""
+    return encoded(Image.new("RGB", size or (40 + number, 40), (200, 30, 30)))
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def write_tar(path, members, mode="w"):
+    """`members`: a dict, or pairs where a name repeats."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as tar:
+        for name, given in members.items() if isinstance(members, dict) else members:
+            content = given.encode() if isinstance(given, str) else given
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+    return path
+
+
+def pairs(numbers):
+    """Files or members: `N.jpg` with `N.txt`."""
+    return {
+        f"{number:03d}.{ending}": content
+        for number in numbers
+        for ending, content in (("jpg", picture(number)), ("txt", f"picture {number}"))
+    }
+
+
+class Sharding:
+    """Calling it shards into the dataset "d"."""
+
+    def __init__(self, virtex):
+        self.virtex = virtex
+
+    def __call__(self, *arguments, name="d"):
+        return self.virtex("shard", *arguments, "--name", name, "--local", "--json")
+
+    def dataset(self, name="d"):
+        return DatasetFolder(Location.parse(self.virtex.storage), name)
+
+    def subset(self, name="d", split="train"):
+        return Subset.of(self.dataset(name), self.dataset(name).splits()[split])
+
+    def samples(self, name="d", split="train"):
+        """By source, as training reads them."""
+        reader = Reader(self.subset(name, split), DataConfig())
+        found = [reader[position] for position in range(len(reader.subset))]
+        assert len({sample.source for sample in found}) == len(found)
+        return {sample.source: sample for sample in found}
+
+    def captions(self, name="d", split="train"):
+        """By the number of the `picture` that they are stored with."""
+        return {s.image.width - 40: s.captions for s in self.samples(name, split).values()}
+
+    def rejected(self, kind="image", name="d"):
+        rows = map(json.loads, self.dataset(name).rejected.read_bytes().splitlines())
+        return {row["source"]: row["reason"] for row in rows if row["kind"] == kind}
