@@ -50,10 +50,10 @@ def tar_samples(
 
     found: list[Found] = []
     uncaptioned = 0
-    for group in groups.values():
+    for (_, repeat), group in groups.items():
         images = [member for member in group if is_image_name(member.name)]
         for image in images:
-            name = f"{label}/{image.name}"
+            name = f"{label}/{image.name}" + (f"#{repeat}" if repeat > 1 else "")
             beside = [member for member in group if belongs_to(member.name, image.name)]
             entries = _captions(tar, name, beside, fields)
             uncaptioned += not entries

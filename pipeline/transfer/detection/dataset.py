@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 
-from pipeline.data.sources.names import loose
+from pipeline.data.sources.names import find_file, loose
 from pipeline.errors import UsageError, first_few
 from pipeline.storage import Location, explained_access
 
@@ -107,9 +109,15 @@ def require_images(*splits: Split) -> None:
             if folder not in present:
                 with explained_access(folder, "read"):
                     present[folder] = set(map(loose, folder.names()))
-            if missing := [name for name in names if loose(name) not in present[folder]]:
+            unlisted = (name for name in names if loose(name) not in present[folder])
+            if missing := list(dropwhile(partial(_is_spelled_otherwise, folder), unlisted)):
                 raise UsageError(
                     f"{folder} lacks {len(missing):,} of the {len(names):,} images that "
                     f"{split.listed_in} expects there: {first_few(missing, 3)}. Unpack the images "
                     "into that folder, or take them out of the annotations."
                 )
+
+
+def _is_spelled_otherwise(folder: Location, name: str) -> bool:
+    """The folder's own name may be in another Unicode form, and then its listing is empty."""
+    return bool(find_file(Location(folder.base), (folder / name).relative))

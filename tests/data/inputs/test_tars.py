@@ -179,7 +179,7 @@ def test_sources_on_object_storage(bucket, web, tmp_path, monkeypatch):
     root = Location.parse(f"{bucket}/{uuid.uuid4().hex}")
     for name in Location.parse(tmp_path).files():
         (root / name).upload(tmp_path / name)
-    shard = Sharding(Virtex(root / "store"))
+    shard = Sharding(Virtex(f"{root}/store"))
     sources = {
         "tars": [root / "web/{00000..00002}.tar"],
         "tree": [root / "tree"],
