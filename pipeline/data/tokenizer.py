@@ -7,8 +7,6 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-import sentencepiece
-
 from pipeline.errors import UsageError
 
 UNKNOWN, SOS, EOS, MASK = range(4)
@@ -26,12 +24,16 @@ def normalise(caption: str) -> str:
 
 class Tokenizer:
     def __init__(self, model: bytes) -> None:
+        import sentencepiece  # sharding needs only `normalise`
+
         self.model = model
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
 
     @staticmethod
     def train(captions: Iterable[str], vocab_size: int) -> Tokenizer:
         """A corpus too small for `vocab_size` gives as many tokens as it has."""
+        import sentencepiece
+
         corpus = [normalise(caption)[:_LONGEST_TRAINING_CAPTION] for caption in captions]
         needed = len({" "}.union(*map(set, set(corpus)))) + SPECIAL_TOKENS
         if needed > vocab_size:

@@ -11,7 +11,7 @@ from pipeline.data.scenes.layouts import generate, scenes_root
 from pipeline.data.shards.intake import ShardOptions
 from pipeline.data.shards.manifest import DatasetFolder, Split, all_datasets
 from pipeline.data.shards.mixture import parse_shares
-from pipeline.data.sources.coco import captions_files, coco_split
+from pipeline.data.sources.coco import coco_splits
 from pipeline.data.sources.listing import SourceSplit
 from pipeline.data.sources.recognise import caption_splits
 from pipeline.errors import UsageError
@@ -72,7 +72,7 @@ def find_captions(config: Config, storage: Location, *, dry: bool = False) -> Ca
     if is_on_scenes(config):
         log.info("No dataset was given, so this is on generated scenes.")
         root = _scenes(storage, "coco", config.data.generated_scenes, dry)
-        scenes = [coco_split(name, file, None) for name, file in captions_files(root).items()]
+        scenes = coco_splits(root)
         return Captions(DatasetFolder(storage, root.name), _planned(scenes), scenes, generated=True)
     if not config.datasets.captions:
         raise UsageError(

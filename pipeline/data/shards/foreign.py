@@ -1,22 +1,21 @@
 """Indexing one of another tool's tars where it lies."""
 
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from pipeline.data.images import BadImageError, require_file_size
 from pipeline.data.shards.manifest import Shard
-from pipeline.data.shards.plans import Plan, Receipt
+from pipeline.data.shards.plans import Plan, Receipt, index_row
 from pipeline.data.shards.screening import NameList, screen
 from pipeline.data.shards.unpacking import UnpackingError, is_gzipped, on_disk, unpack
 from pipeline.data.sources.listing import Reject, Sample
 from pipeline.data.sources.tar_samples import Member, not_whole, tar_samples
 from pipeline.errors import UsageError
-from pipeline.storage import Location, file_checksum, json_lines
+from pipeline.storage import Location, file_checksum
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,7 @@ class IndexPlan(Plan):
                 elif objection := self.objection(position, sample, content):
                     rejects.append(objection)
                 else:
-                    place = {"offset": image.offset, "size": image.size}
-                    rows.append(place | {"crc32": zlib.crc32(content)} | asdict(sample))
+                    rows.append(index_row(sample, image.offset, content))
             if not rows:
                 return Receipt(None, rejects, sorted(tar.listed))
             shard = Shard(
@@ -71,7 +69,7 @@ class IndexPlan(Plan):
                 sha256=file_checksum(tar.path),
                 images=len(rows),
                 captions=sum(len(row["captions"]) for row in rows),
-                index=self.store_index(json_lines(rows)),
+                index=self.store_index(rows),
                 gzipped=tar.gzipped,
             )
             return Receipt(shard, rejects, sorted(tar.listed))

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+import json
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pipeline.errors import UsageError, did_you_mean, first_few
 from pipeline.storage import Location, is_plain_name, require_plain_name
 
 FORMAT_VERSION = 2
+MOST_SHARDS_IN_VERSION_1 = 10_000
+"""Version 2 lists shards by column, which reads several times faster."""
+
 _SINCE_VERSION_2 = ("tars_in", "filtered", "gzipped")
-"""A manifest that has no use for these is written without them, as version 1."""
+_FILE_COLUMNS = ("name", "bytes", "sha256")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # frozen ones take three times as long to make
 class StoredFile:
     name: str
     bytes: int
     sha256: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Shard(StoredFile):
     images: int
     captions: int
@@ -81,7 +85,7 @@ class DatasetFolder:
         except FileNotFoundError:
             return {}
         return {
-            name: Split(**split | {"shards": [Shard.from_json(s) for s in split["shards"]]})
+            name: Split(**split | {"shards": _read_shards(split["shards"])})
             for name, split in stored["splits"].items()
         }
 
@@ -99,14 +103,40 @@ class DatasetFolder:
         )
 
     def write_manifest(self, splits: dict[str, Split]) -> None:
-        content = {name: asdict(split, dict_factory=_in_use) for name, split in splits.items()}
-        version = 2 if any(split.tars_in or split.filtered for split in splits.values()) else 1
-        manifest = {"format_version": version, "splits": content}
-        (self.location / "manifest.json").write_json(manifest)
+        """As version 1 where that will do, so that earlier releases read it too."""
+        plain = not any(
+            split.tars_in or split.filtered or len(split.shards) > MOST_SHARDS_IN_VERSION_1
+            for split in splits.values()
+        )
+        write = _as_version_1 if plain else _as_version_2
+        content = {name: write(split) for name, split in splits.items()}
+        manifest = {"format_version": 1 if plain else 2, "splits": content}
+        text = json.dumps(manifest, indent=2 if plain else None)
+        (self.location / "manifest.json").write_bytes(f"{text}\n".encode())
 
 
-def _in_use(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in fields if value or name not in _SINCE_VERSION_2}
+def _as_version_1(split: Split) -> dict[str, Any]:
+    def known(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in fields if name not in _SINCE_VERSION_2}
+
+    return asdict(split, dict_factory=known)
+
+
+def _as_version_2(split: Split) -> dict[str, Any]:
+    columns = {
+        name: [getattr(shard, name) for shard in split.shards]
+        for name in (*_FILE_COLUMNS, "images", "captions", "gzipped")
+    }
+    index = {name: [getattr(shard.index, name) for shard in split.shards] for name in _FILE_COLUMNS}
+    return asdict(replace(split, shards=[])) | {"shards": columns | {"index": index}}
+
+
+def _read_shards(stored: list[dict[str, Any]] | dict[str, Any]) -> list[Shard]:
+    if isinstance(stored, list):
+        return [Shard.from_json(shard) for shard in stored]
+    indexes = map(StoredFile, *(stored["index"][name] for name in _FILE_COLUMNS))
+    columns = (stored[name] for name in (*_FILE_COLUMNS, "images", "captions"))
+    return list(map(Shard, *columns, indexes, stored["gzipped"]))
 
 
 def all_datasets(storage: Location) -> list[DatasetFolder]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from pipeline.data.images import BadImageError, dimensions
 from pipeline.data.shards.manifest import FORMAT_VERSION, DatasetFolder, Shard, StoredFile
 from pipeline.data.shards.screening import Filters
 from pipeline.data.sources.listing import Reject, Sample
-from pipeline.storage import checksum, fingerprint
+from pipeline.storage import checksum, fingerprint, json_lines
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,16 @@ class Plan(ABC):
             return Reject(sample.source, reason, filter="duplicates")
         return None
 
-    def store_index(self, index: bytes) -> StoredFile:
+    def store_index(self, rows: list[dict[str, Any]]) -> StoredFile:
+        index = json_lines(rows)
         file = StoredFile(f"{self.stem}.index.jsonl", len(index), checksum(index))
         (self.dataset.location / file.name).write_bytes(index)
         return file
+
+
+def index_row(sample: Sample, offset: int, image: bytes) -> dict[str, Any]:
+    """A local tar is never checked as a whole, so each image has a checksum of its own."""
+    return {"offset": offset, "size": len(image), "crc32": zlib.crc32(image)} | asdict(sample)
 
 
 def carry_out(plan: Plan) -> Receipt:

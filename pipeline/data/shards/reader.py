@@ -102,7 +102,7 @@ class Reader:
         content = self.cache.read(self.subset.home(shard), shard, entry["offset"], entry["size"])
         try:
             if "crc32" in entry and zlib.crc32(content) != entry["crc32"]:
-                raise BadImageError("its bytes have changed since the tar was indexed")
+                raise BadImageError("it fails its checksum, so it has changed since it was indexed")
             image = decode(content)
         except BadImageError as error:
             raise UndecodableError(str(error), entry["source"]) from error

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from pipeline.data.seeds import generator
@@ -21,7 +24,7 @@ INDEXES_AT_ONCE = 16
 IndexRow = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Part:
     shard: Shard
     rows: Sequence[int]
@@ -65,18 +68,17 @@ class Subset:
     def __len__(self) -> int:
         return sum(self.sizes)
 
-    @property
+    @cached_property
     def sizes(self) -> list[int]:
         return [len(part.rows) for part in self.parts]
 
     def stretch(self, start: int, stop: int) -> Subset:
-        parts, passed = [], 0
-        for part in self.parts:
-            if start <= passed and passed + len(part.rows) <= stop:
-                parts.append(part)
-            elif rows := part.rows[max(0, start - passed) : max(0, stop - passed)]:
-                parts.append(Part(part.shard, rows))
-            passed += len(part.rows)
+        edges = [0, *accumulate(self.sizes)]
+        first, end = bisect_right(edges, start) - 1, bisect_left(edges, stop)
+        parts = list(self.parts[first:end]) if start < stop else []
+        for n in {0, len(parts) - 1} if parts else ():  # only the outer two are cut
+            passed = edges[first + n]
+            parts[n] = Part(parts[n].shard, parts[n].rows[max(0, start - passed) : stop - passed])
         return replace(self, parts=tuple(parts))
 
     def hold_out(self) -> tuple[Subset, Subset]:

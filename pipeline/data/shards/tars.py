@@ -1,5 +1,6 @@
 """Writing one shard of image files: a WebDataset tar and its index."""
 
+import io
 import json
 import tarfile
 import tempfile
@@ -10,11 +11,11 @@ from typing import Any
 
 from pipeline.data.images import BadImageError, for_storage, require_file_size
 from pipeline.data.shards.manifest import Shard
-from pipeline.data.shards.plans import Plan, Receipt
+from pipeline.data.shards.plans import Plan, Receipt, index_row
 from pipeline.data.sources.files import read_each
 from pipeline.data.sources.listing import Reject, Sample
 from pipeline.data.sources.names import places_of
-from pipeline.storage import Location, file_checksum, json_lines
+from pipeline.storage import Location, file_checksum
 
 Storable = tuple[bytes, str]
 """An image's bytes, and the extension of their type."""
@@ -74,31 +75,23 @@ class ShardPlan(Plan):
 
 
 def _write(plan: ShardPlan, path: Path) -> Receipt:
-    from webdataset import TarWriter  # it imports torch, which a repeat need not wait for
-
-    rows: dict[str, dict[str, Any]] = {}
+    rows: list[dict[str, Any]] = []
     rejects = []
     images = zip(plan.samples, plan.storable(range(len(plan.samples))), strict=True)
-    with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
         for position, (sample, image) in enumerate(images, plan.first_key):
             if isinstance(image, Reject):
                 rejects.append(image)
                 continue
-            key, (content, extension), about = f"{position:09d}", image, asdict(sample)
-            members = {extension: content, "json": json.dumps(about).encode()}
+            key, (content, extension) = f"{position:09d}", image
+            offset = _add(tar, f"{key}.{extension}", content)
+            _add(tar, f"{key}.json", json.dumps(asdict(sample)).encode())
             if sample.captions:
-                members["txt"] = sample.captions[0].encode(errors="replace")
-            tar.write({"__key__": key, **members})
-            rows[f"{key}.{extension}"] = about
+                _add(tar, f"{key}.txt", sample.captions[0].encode(errors="replace"))
+            rows.append(index_row(sample, offset, content))
     if not rows:
         return Receipt(None, rejects)
 
-    with tarfile.open(path) as written:
-        index = json_lines(
-            {"offset": member.offset_data, "size": member.size} | rows[member.name]
-            for member in written
-            if member.name in rows
-        )
     name = f"{plan.stem}.tar"
     (plan.dataset.location / name).upload(path)
     shard = Shard(
@@ -106,7 +99,15 @@ def _write(plan: ShardPlan, path: Path) -> Receipt:
         bytes=path.stat().st_size,
         sha256=file_checksum(path),
         images=len(rows),
-        captions=sum(len(row["captions"]) for row in rows.values()),
-        index=plan.store_index(index),
+        captions=sum(len(row["captions"]) for row in rows),
+        index=plan.store_index(rows),
     )
     return Receipt(shard, rejects)
+
+
+def _add(tar: tarfile.TarFile, name: str, content: bytes) -> int:
+    """Returns where the content starts."""
+    member, start = tarfile.TarInfo(name), tar.offset + tarfile.BLOCKSIZE
+    member.size = len(content)
+    tar.addfile(member, io.BytesIO(content))
+    return start

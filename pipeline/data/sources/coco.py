@@ -8,12 +8,23 @@ from typing import Any
 from pipeline.data.sources.coco_json import entries, file_names, read_json
 from pipeline.data.sources.files import identity_of
 from pipeline.data.sources.image_folder import image_folder, no_images
-from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample
+from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample, picked
 from pipeline.data.tokenizer import normalise
 from pipeline.errors import UsageError
-from pipeline.storage import Location
+from pipeline.storage import Location, explained_access
 
 _CAPTIONS = re.compile(r"captions_(?P<label>(?P<split>.+?)(?P<year>\d{4})?)\.json", re.IGNORECASE)
+
+
+def coco_splits(
+    source: Location, images: Location | None = None, split: str | None = None
+) -> list[FileSplit]:
+    """`split` picks one split of a root, or names that of a lone file."""
+    with explained_access(source, "read"):
+        if source.is_file():
+            return [_split(split or "train", source, images)]
+        files = captions_files(source)
+    return [_split(name, files[name], images) for name in picked(source, files, split)]
 
 
 def captions_files(root: Location) -> dict[str, Location]:
@@ -29,7 +40,7 @@ def captions_files(root: Location) -> dict[str, Location]:
     return {}
 
 
-def coco_split(name: str, captions: Location, images: Location | None) -> FileSplit:
+def _split(name: str, captions: Location, images: Location | None) -> FileSplit:
     match = _CAPTIONS.fullmatch(captions.name)
     label = match["label"] if match else captions.name.rpartition(".")[0]
     instances = captions.parent / f"instances_{label}.json"

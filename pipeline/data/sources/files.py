@@ -1,6 +1,7 @@
 """Reading the user's files and folders piece by piece, so that their size does not matter."""
 
 import hashlib
+import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -25,9 +26,7 @@ def text_lines(file: Location) -> Iterator[str]:
     """With their line ends, as written."""
     with (
         explained_access(file, "read"),
-        file.fs.open(
-            file.path, "r", encoding="utf-8-sig", errors="surrogateescape", newline=""
-        ) as text,
+        io.TextIOWrapper(file.open(), "utf-8-sig", "surrogateescape", newline="") as text,
     ):
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
             if _UNDECODED.search(line):
@@ -44,7 +43,7 @@ def identity_of(*files: Location) -> str:
     checksums = []
     for file in files:
         digest = hashlib.sha256()
-        with explained_access(file, "read"), file.fs.open(file.path, "rb") as content:
+        with explained_access(file, "read"), file.open() as content:
             while piece := content.read(2**20):
                 digest.update(piece)
         checksums.append(digest.hexdigest())

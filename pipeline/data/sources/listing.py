@@ -1,10 +1,11 @@
 """What every source gives the sharder."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.data.tokenizer import normalise
+from pipeline.errors import UsageError
 from pipeline.storage import Location
 
 Filter = Literal["caption_length", "image_side", "duplicates"]
@@ -74,6 +75,13 @@ class FileSplit(SourceSplit):
     """One whose images are files."""
 
     read: Callable[[], Listing]
+
+
+def picked(root: Location, splits: Collection[str], split: str | None) -> list[str]:
+    """All of a root's splits, or the one that `--split` names."""
+    if split is not None and split not in splits:
+        raise UsageError(f'{root} has no split "{split}". Pick one of {", ".join(splits)}.')
+    return [split] if split else list(splits)
 
 
 def captioned(name: str, given: object, where: str) -> Iterator[Entry]:

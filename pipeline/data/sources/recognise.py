@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Sequence
 
-from pipeline.data.sources.coco import captions_files, coco_split
+from pipeline.data.sources.coco import captions_files, coco_splits
 from pipeline.data.sources.columns import Columns
 from pipeline.data.sources.files import visible_files
 from pipeline.data.sources.hugging_face import is_metadata, metadata_split
-from pipeline.data.sources.listing import SourceSplit
+from pipeline.data.sources.listing import SourceSplit, picked
 from pipeline.data.sources.names import is_image_name, is_litter
 from pipeline.data.sources.sidecars import sidecar_split
 from pipeline.data.sources.tables import table_split
@@ -56,16 +56,16 @@ def caption_splits(
         )
     if coco:
         _refuse_unused(source, "a COCO root", None, columns)
-        return [coco_split(name, coco[name], images) for name in _picked(source, coco, split)]
+        return list(coco_splits(source, images, split))
     if folders:
-        return [_folder(n, folders[n], images, columns) for n in _picked(source, folders, split)]
+        return [_folder(n, folders[n], images, columns) for n in picked(source, folders, split)]
     return [_folder(name, source, images, columns)]
 
 
 def _file(name: str, file: Location, images: Location | None, columns: Columns) -> SourceSplit:
     if file.name.lower().endswith(".json"):
         _refuse_unused(file, "read as COCO's JSON", None, columns)
-        return coco_split(name, file, images)
+        return coco_splits(file, images, name)[0]
     if file.name.lower().endswith(_NOT_READ) or is_image_name(file.name):
         raise UsageError(
             f"{file} is of a type that is not read. Unpack an archive, save a sheet as CSV, or "
@@ -118,12 +118,6 @@ def _split_folders(root: Location) -> dict[str, Location]:
     splits = {_SPLIT_FOLDERS.get(name.lower(), ""): root / name for name in folders}
     divided = "train" in splits and "" not in splits and len(splits) == len(folders)
     return splits if divided else {}
-
-
-def _picked(root: Location, splits: dict[str, Location], split: str | None) -> list[str]:
-    if split is not None and split not in splits:
-        raise UsageError(f'{root} has no split "{split}". Pick one of {", ".join(splits)}.')
-    return [split] if split else list(splits)
 
 
 def _refuse_unused(source: Location, kind: str, images: Location | None, columns: Columns) -> None:

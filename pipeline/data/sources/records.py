@@ -46,7 +46,7 @@ def _objects(file: Location) -> Iterator[tuple[int, dict[str, Any]]]:
 def parquet_rows(file: Location, columns: Columns) -> Iterator[Row]:
     import pyarrow.parquet  # slow to import, and only this format needs it
 
-    with explained_access(file, "read"), file.fs.open(file.path, "rb") as content:
+    with explained_access(file, "read"), file.open() as content:
         try:
             table = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
             header = table.schema_arrow.names

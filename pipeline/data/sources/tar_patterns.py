@@ -77,7 +77,7 @@ def _stamp(tar: Location) -> list[object]:
     """Tars are padded to 10 kB, so the size alone would miss many a change."""
     with explained_access(tar, "read"):
         try:
-            about = tar.fs.info(tar.path)
+            about = tar.info()
         except FileNotFoundError as error:
             raise UsageError(f"There is no {tar}. Check the path or the range.") from error
     return [about["size"], about.get("ETag") or int(about.get("mtime") or 0)]
