@@ -21,14 +21,12 @@ def flops_of(work: Callable[[], object]) -> int:
 
 
 def matmul_rate(precision: Precision) -> float:
-    """FLOPs a second on large square matrices: the best of five."""
-    size, times = (8192, 10) if precision.device.type == "cuda" else (2048, 1)
+    """FLOPs a second on large square matrices."""
+    size, times = (8192, 10) if precision.device.type == "cuda" else (2048, 2)
     with precision.autocast():
         matrix = torch.randn(size, size, device=precision.device)
         matrix = matrix @ matrix / size  # now in the precision's type
-        return max(
-            rate(lambda: matrix @ matrix, 2 * size**3, times, precision.device) for _ in range(5)
-        )
+        return rate(lambda: matrix @ matrix, 2 * size**3, times, precision.device)
 
 
 def memory_of(work: Callable[[], object], device: torch.device) -> tuple[int, int]:

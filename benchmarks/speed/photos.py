@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image
 
 from pipeline.config import DataConfig
+from pipeline.data.shards.intake import Intake, ShardOptions
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.writing import ShardOptions, write_dataset
+from pipeline.data.shards.writing import write_dataset
 from pipeline.data.sources.coco import coco_splits
 from pipeline.data.tokenizer import EOS, SOS, SPECIAL_TOKENS, Tokenizer, normalise
 from pipeline.storage import Location
@@ -47,8 +48,8 @@ def make_datasets(folder: Path, images: int) -> Location:
     storage = Location.parse(folder / "store")
     (source,) = coco_splits(Location.parse(folder / "captions.json"), Location.parse(folder))
     for name, side in ((ORIGINAL, None), (SMALL, 320)):
-        options = ShardOptions(short_side=side)
-        write_dataset(DatasetFolder(storage, name), [(source, source.read())], options, map)
+        dataset = DatasetFolder(storage, name)
+        write_dataset(dataset, [Intake(dataset, source, ShardOptions(short_side=side))], map)
     return storage
 
 

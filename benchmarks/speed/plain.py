@@ -123,7 +123,8 @@ class PlainDataset(Dataset[tuple[Tensor, Tensor]]):
         return self.augment(Image.open(io.BytesIO(self.jpegs[index]))), torch.tensor(tokens)
 
     def batches(self, size: int, workers: int = 0, pinned: bool = False) -> Iterator[PaddedBatch]:
-        endless = RandomSampler(self, replacement=True, num_samples=2**31)
+        random.seed(0)  # so that every baseline pads to the same lengths
+        endless = RandomSampler(self, True, 2**31, torch.Generator().manual_seed(0))
         loader = DataLoader(
             self,
             size,

@@ -26,7 +26,7 @@ class Contender:
 
 
 class Race:
-    """`ours` names the side that the ratios are of."""
+    """Sides that are warmed up and weighed once. `ours` names the one that ratios are of."""
 
     def __init__(self, workload: Workload, rounds: int) -> None:
         self.workload, self.rounds = workload, rounds
@@ -37,7 +37,7 @@ class Race:
         """Each side's step on batches that are ready."""
         self._peaks: dict[str, int] = {}
         self._flops: dict[str, float] = {}
-        self._matmul_rates: dict[str, float] = {}
+        self._precisions: dict[str, str] = {}
 
     def enter(self, contenders: Mapping[str, Contender]) -> None:
         for name, contender in contenders.items():
@@ -47,29 +47,31 @@ class Race:
                     self.alone[name]()
                 continue
             self._peaks[name] = kept + memory_of(self.alone[name], self.device)[1]
-            self._matmul_rates[name] = matmul_rate(
-                choose_precision(contender.precision, self.device)
-            )
+            self._precisions[name] = contender.precision
 
     def keep(self, *names: str) -> None:
         for name in set(self.sides) - set(names):
-            del self.sides[name], self.alone[name], self._matmul_rates[name]
+            del self.sides[name], self.alone[name], self._precisions[name]
 
     def step_alone(self, ours: str) -> None:
         sides = {
             name: partial(rate, step, self.batch_size, self.steps_per_round, self.device)
             for name, step in self.alone.items()
         }
-        rates = in_turns(sides, self.rounds)
-        shares = {
-            name: statistics.median(rates[name]) * self._flops[name] / most
-            for name, most in self._matmul_rates.items()
+        matmuls = {
+            precision: partial(matmul_rate, choose_precision(precision, self.device))
+            for precision in self._precisions.values()
+        }
+        rates = in_turns(sides | matmuls, self.rounds)
+        most = {precision: statistics.median(rates.pop(precision)) for precision in matmuls}
+        reached = {
+            name: statistics.median(rates[name]) * self._flops[name] for name in self._precisions
         }
         columns = {
             "GFLOP/image": {name: f"{flops / 1e9:.1f}" for name, flops in self._flops.items()},
             "of the matmul rate": {
-                name: f"{share:.0%} of {self._matmul_rates[name] / 1e9:,.0f} GFLOP/s"
-                for name, share in shares.items()
+                name: f"{reached[name] / most[kind]:.0%} of {most[kind] / 1e9:,.0f} GFLOP/s"
+                for name, kind in self._precisions.items()
             },
             "peak memory": {name: f"{peak / 1e6:,.0f} MB" for name, peak in self._peaks.items()},
         }

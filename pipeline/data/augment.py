@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from pipeline.config import DataConfig
@@ -31,12 +33,11 @@ class View:
 
 def random_view(image: Image.Image, data: DataConfig, random: np.random.Generator) -> View:
     box = random_box(image.width, image.height, data.min_crop_area, random)
-    crop = image.resize((data.image_size, data.image_size), Image.Resampling.BILINEAR, box)
-    flipped = bool(random.random() < data.flip)
+    crop, flipped = image.crop(box), bool(random.random() < data.flip)
     if flipped:
         crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     jitter = draw_jitter(random) if random.random() < data.jitter else None
-    return View(np.asarray(crop), flipped, jitter)
+    return View(_resized(crop, data.image_size), flipped, jitter)
 
 
 def centre_view(image: Image.Image, data: DataConfig) -> View:
@@ -69,6 +70,14 @@ def draw_jitter(random: np.random.Generator) -> np.ndarray:
     program = NO_JITTER.copy()
     program[first_row : first_row + 4] = [changes[change] for change in order]
     return program
+
+
+def _resized(image: Image.Image, size: int) -> np.ndarray:
+    """Pillow's bilinear filter to within one grey level, but vectorised."""
+    pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8)
+    planes = pixels.view(1, image.height, image.width, 3).permute(0, 3, 1, 2)
+    resized = F.interpolate(planes, (size, size), mode="bilinear", antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
 
 
 def random_box(

@@ -8,23 +8,30 @@ import functools
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from pipeline.model.backbone import Backbone
 
-MOST_CELLS = 16
+MOST_CELLS = {1: 14 * 14, 3: 7 * 7}
+"""By the kernel's size: the largest output for which the product is faster."""
 
 
 class SmallGridConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         (height, width), stride, kernel = input.shape[2:], self.stride[0], self.kernel_size[0]
         down, across = -(-height // stride), -(-width // stride)
-        if down * across > MOST_CELLS:
+        if down * across > MOST_CELLS.get(kernel, 0) or torch.compiler.is_compiling():
             return super().forward(input)
-        cells = input.permute(0, 2, 3, 1).flatten(1, 2)  # (batch, cells, channels)
-        if kernel > 1 or stride > 1:
-            cells = F.pad(cells, (0, 0, 1, 0)).index_select(1, _taps(height, width, kernel, stride))
         weight = self.weight.permute(0, 2, 3, 1).flatten(1)  # a view, in channels-last
-        return F.linear(cells.reshape(len(input), down, across, -1), weight).permute(0, 3, 1, 2)
+        cells = input.permute(0, 2, 3, 1).flatten(1, 2)  # (batch, cells, channels)
+        if kernel == stride == 1:
+            rows = F.linear(cells, weight)
+        else:  # the patches are up to nine times the input, so backward gathers them again
+            taps = _taps(height, width, kernel, stride)
+            rows = checkpoint(
+                _times_patches, weight, cells, taps, use_reentrant=False, preserve_rng_state=False
+            )
+        return rows.view(len(input), down, across, -1).permute(0, 3, 1, 2)
 
 
 def multiply_on_small_grids(model: nn.Module) -> None:
@@ -33,6 +40,12 @@ def multiply_on_small_grids(model: nn.Module) -> None:
         for module in backbone.modules():
             if type(module) is nn.Conv2d and module.groups == 1:
                 module.__class__ = SmallGridConv
+
+
+def _times_patches(weight: Tensor, cells: Tensor, taps: Tensor) -> Tensor:
+    return F.linear(
+        F.pad(cells, (0, 0, 1, 0)).index_select(1, taps).view(-1, weight.shape[1]), weight
+    )
 
 
 @functools.cache

@@ -5,7 +5,14 @@ import torchvision.transforms.functional as reference
 from PIL import Image
 
 from pipeline.config import DataConfig
-from pipeline.data.augment import View, centre_view, draw_jitter, random_view, swap_sides
+from pipeline.data.augment import (
+    View,
+    centre_view,
+    draw_jitter,
+    random_box,
+    random_view,
+    swap_sides,
+)
 from pipeline.data.pixels import apply_jitter, network_input, stack_views
 
 
@@ -37,6 +44,15 @@ def test_crops_cover_a_fifth_of_the_image_or_more():
     crops = (random_view(image, DataConfig(), np.random.default_rng(n)).pixels for n in range(200))
     areas = [int(np.ptp(c[..., 0]) + 1) * int(np.ptp(c[..., 1]) + 1) / 256**2 for c in crops]
     assert 0.19 < min(areas) < 0.23 and max(areas) > 0.9
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 90), (120, 77), (900, 700)])
+def test_a_random_view_is_pillows_resized_crop(size):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8))
+    ours = random_view(image, DataConfig(flip=0), np.random.default_rng(1)).pixels
+    box = random_box(*image.size, DataConfig.min_crop_area, np.random.default_rng(1))
+    theirs = np.asarray(image.crop(box).resize((224, 224), Image.Resampling.BILINEAR))
+    assert np.abs(ours.astype(int) - theirs).max() <= 1
 
 
 def test_the_centre_crop_is_torchvisions():

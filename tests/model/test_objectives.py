@@ -78,6 +78,38 @@ def test_captioning_is_the_mean_over_next_tokens_unknown_ones_too(objective, str
 
 
 @pytest.mark.parametrize("bucketed", [False, True])
+def test_a_match_is_the_captions_log_likelihood_in_both_directions(bucketed):
+    model, expected = build("bicaptioning"), [0] * len(CAPTIONS)
+    for n, features in enumerate(FEATURES):
+        for decoder, tokens in (("forwards", CAPTIONS[n]), ("backwards", CAPTIONS[n][::-1])):
+            table = log_probabilities(model.head, decoder, tokens, features, causal=True)
+            expected[n] += sum(float(table[place, token]) for place, token in enumerate(tokens[1:]))
+    found = model.match(FEATURES, model.targets(examples(), bucketed=bucketed))
+    assert found.tolist() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("bucketed", [False, True])
+def test_contrastive_is_the_mean_of_finding_the_caption_and_finding_the_image(bucketed):
+    model = build("contrastive")
+    alone = [model.targets([example]) for example in examples()]
+    cosines = torch.tensor([[model.match(image[None], c) for c in alone] for image in FEATURES])
+    logits = cosines / 0.07
+    expected = -(logits.log_softmax(0).diag().mean() + logits.log_softmax(1).diag().mean()) / 2
+    assert loss_of(model, bucketed) == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_a_new_caption_shape_compiles_the_backbone_no_second_time():
+    model, graphs = build("bicaptioning"), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    pixels = {"pixels": torch.zeros(3, 32, 32, 3, dtype=torch.uint8)}
+    for words in (1, 5, 9):
+        captions = examples([[SOS, *[5] * words, EOS]] * 3)
+        batch = pixels | model.targets(captions, bucketed=True)
+        torch.testing.assert_close(compiled(batch), model(batch))
+    assert ["conv2d" in code for code in graphs] == [True, False, False]
+
+
+@pytest.mark.parametrize("bucketed", [False, True])
 def test_masked_lm_is_the_mean_over_masked_places(bucketed):
     model, terms = build("masked_lm"), []
     inputs = model.targets(examples())["inputs"].split(list(map(len, CAPTIONS)))

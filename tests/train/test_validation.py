@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pipeline.data.pixels import network_input
 from pipeline.data.shards.manifest import all_datasets
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.recipes.files import read_recipe
@@ -10,6 +11,7 @@ from pipeline.recipes.resolve import resolve
 from pipeline.storage import Location
 from pipeline.train.corpus import open_corpus
 from pipeline.train.pretraining import Pretraining
+from pipeline.train.validation import right_picks
 from pipeline.train.world import World
 
 
@@ -36,6 +38,22 @@ def test_validation_counts_each_image_once_in_any_chunks(pretraining):
     for size in (1, 3, 4, 32):
         found = pretraining((0, 11), **{"train.device_batch_size": size}).validation.metrics()
         assert found["val_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@torch.no_grad()
+def test_retrieval_is_the_share_of_captions_likeliest_under_their_own_image(pretraining):
+    ten = pretraining((0, 10))
+    batch, model = ten.validation.batch(range(10)), ten.model
+    features = model.backbone(network_input(batch))
+    table = torch.stack([model.match(image.expand(10, -1, -1, -1), batch) for image in features])
+    expected = 10 * int((table.argmax(0) == torch.arange(10)).sum())
+    assert ten.validation.metrics()["val_retrieval"] == pytest.approx(expected)
+    assert "val_retrieval" not in pretraining((0, 9)).validation.metrics()
+
+
+def test_a_tie_counts_as_a_guess_and_a_score_that_is_no_number_as_wrong():
+    by_caption = torch.tensor([[3, 1, 2], [1, 3, 2], [2, 2, 1], [2, 2, 2], [torch.nan, 1, 1]])
+    assert right_picks(by_caption.T) == pytest.approx(1 + 0 + 1 / 2 + 1 / 3 + 0)
 
 
 def test_a_samples_view_and_caption_do_not_depend_on_its_rank(pretraining):
