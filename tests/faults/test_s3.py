@@ -130,6 +130,7 @@ def test_a_patience_that_is_no_number_is_refused(place, monkeypatch):
     assert 'VIRTEX_STORAGE_PATIENCE is "5m"' in Virtex(place)("status").refusal
 
 
+@pytest.mark.slow
 def test_a_run_on_failing_storage_ends_with_the_same_weights(
     proxy, endpoint, undisturbed, tmp_path
 ):
@@ -145,7 +146,7 @@ def test_a_run_on_failing_storage_ends_with_the_same_weights(
         return next(in_turn) if next(requests) % 10 == 0 else None
 
     proxy.fault = fault
-    virtex = Virtex(endpoint(proxy.url, boto_attempts=3))
+    virtex = Virtex(str(endpoint(proxy.url, boto_attempts=3)))
     finished = virtex(*RUN, "--name", "r", "--local", f"data.cache_dir={tmp_path}")
     proxy.recover()
     assert finished.json and "Fetching it again" in finished.err

@@ -1,10 +1,12 @@
 import json
+import threading
 import uuid
 
 import pytest
 
-from pipeline.errors import UsageError
+from pipeline.errors import PipelineError, UsageError
 from pipeline.runs import lease as leases
+from pipeline.runs.stopping import interruptible
 from pipeline.storage import Location
 
 
@@ -35,3 +37,17 @@ def test_the_lease_of_a_dead_process_on_another_node_is_taken_over(folder, monke
     (folder / "lease-4.json").write_bytes(json.dumps({"host": "gone", "pid": 1}).encode())
     with leases.lease(folder, "it"):
         assert "lease-5.json" in folder.names()
+
+
+def test_a_refused_run_leaves_no_folder(tmp_path):
+    with pytest.raises(UsageError), leases.lease(Location.parse(tmp_path / "run"), "it"):
+        raise UsageError("refused")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_holder_that_was_taken_for_dead_stops(folder):
+    held = leases.lease(folder, "it")
+    with pytest.raises(PipelineError, match="took over it"), interruptible(), held:
+        (folder / "lease-2.json").write_bytes(b"{}")
+        threading.Event().wait(60)
+    assert folder.names() == ["lease-2.json"]

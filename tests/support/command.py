@@ -36,6 +36,13 @@ class Finished:
         return self.err
 
 
+def wait_until(condition, timeout=300):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "It never came to that."
+        time.sleep(0.05)
+
+
 class Virtex:
     """Calling it runs the command in this process, which saves importing torch again."""
 

@@ -1,13 +1,13 @@
 """A short real run, and comparing one that met faults with one that did not."""
 
 import os
-import re
 
 import psutil
 
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import Location
 from pipeline.train.checkpoints import Checkpoints
+from tests.support.command import wait_until
 
 # The paper's optimiser, with checkpoints that fall between Lookahead's synchronisations.
 RUN = (
@@ -30,6 +30,25 @@ def last_row(run):
     return max((row["step"] for row in run.rows()), default=0)
 
 
+def kill_while_it_writes_a_checkpoint(started, run, writer):
+    """It is frozen first, so that the write is known to be unfinished. Storage is a folder."""
+
+    def unfinished():
+        return [name for name in run.checkpoints.names() if name.endswith(".partial")]
+
+    def caught():
+        if unfinished():
+            writer.suspend()
+            wait_until(lambda: writer.status() == psutil.STATUS_STOPPED)
+            if unfinished():
+                return True
+            writer.resume()
+        return False
+
+    started.until(caught)
+    writer.kill()
+
+
 def assert_same(run, whole):
     assert [row["step"] for row in run.rows()] == list(range(1, whole.result()["step"] + 1))
     assert [row["loss"] for row in run.rows()] == [row["loss"] for row in whole.rows()]
@@ -42,7 +61,7 @@ def assert_stopped(finished, run, after):
     assert "Interrupted. Repeat the command to resume." in finished.err
     assert last_checkpoint(run) >= max(after, last_row(run)), finished.err
     assert not run.result()
-    assert not [name for name in run.location.names() if re.match("lease", name)]
+    assert not [name for name in run.location.names() if name.startswith("lease")]
 
 
 def descendants(pid=None):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -80,21 +80,36 @@ def mlflow_server(folder, port=None):
         yield url
 
 
+class RayCluster:
+    def __init__(self, head_cpus):
+        from ray.cluster_utils import Cluster
+
+        self.cluster, port = Cluster(), free_port()
+        self.dashboard = f"http://127.0.0.1:{port}"
+        self.add_node(head_cpus, include_dashboard=True, dashboard_port=port)
+        self.address = self.cluster.address
+
+    def add_node(self, cpus=1, **more):
+        return self.cluster.add_node(
+            num_cpus=cpus,
+            num_gpus=0,
+            object_store_memory=400_000_000,
+            dashboard_agent_listen_port=free_port(),
+            **more,
+        )
+
+    def kill_node(self, node):
+        """With SIGKILL, so that the cluster has to find out by itself."""
+        self.cluster.remove_node(node, allow_graceful=False)
+
+    def close(self):
+        self.cluster.shutdown()
+
+
 @contextmanager
 def ray_cluster(nodes):
     """One CPU a node. Yields the address for drivers, and the one for `ray job submit`."""
-    from ray.cluster_utils import Cluster
-
-    cluster, dashboard = Cluster(), free_port()
-    try:
-        for node in range(nodes):
-            cluster.add_node(
-                num_cpus=1,
-                num_gpus=0,
-                object_store_memory=400_000_000,
-                dashboard_agent_listen_port=free_port(),
-                **({} if node else {"include_dashboard": True, "dashboard_port": dashboard}),
-            )
-        yield cluster.address, f"http://127.0.0.1:{dashboard}"
-    finally:
-        cluster.shutdown()
+    with closing(RayCluster(head_cpus=1)) as cluster:
+        for _ in range(nodes - 1):
+            cluster.add_node()
+        yield cluster.address, cluster.dashboard

@@ -6,8 +6,11 @@ import torch
 from torch import nn
 
 from pipeline.config import Config, OptimConfig, TrainConfig
+from pipeline.runs.stopping import interruptible
+from pipeline.stages.compute import LocalCompute
+from pipeline.stages.conduct import Experiment, Work, conduct
 from pipeline.train.loop import train
-from pipeline.train.task import Task
+from pipeline.train.task import Outcome, Task
 from pipeline.train.world import World
 
 BATCH_SIZE = 12
@@ -44,3 +47,15 @@ def train_tiny(run, batch=tiny_batch, evaluations=(), steps=24, config=CONFIG, w
     model = Tiny()
     progress = train(Task(model, batch, steps, evaluations), config, run, world or World.alone())
     return progress, {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+
+
+def conduct_tiny(run, batch=tiny_batch, config=CONFIG):
+    """As a command runs it: with a lease, tracking and restarts. The result has the weights."""
+
+    def work(world):
+        progress, weights = train_tiny(run, batch, config=config, world=world)
+        return Outcome(progress.step, progress.metrics, {"weights": weights})
+
+    with interruptible():
+        experiment = Experiment("pretrain", "smoke", config, {})
+        return conduct(experiment, run, LocalCompute(), lambda _: Work(24, {}, work))

@@ -1,7 +1,12 @@
 import pytest
 from mlflow import MlflowClient
 
+from pipeline.runs.folder import RunFolder
+from pipeline.storage import Location
+from tests.support.command import wait_until
+from tests.support.proxy import proxy_for
 from tests.support.servers import free_port
+from tests.support.tiny import conduct_tiny, tiny_batch
 
 pytestmark = pytest.mark.cluster
 
@@ -22,3 +27,35 @@ def test_a_run_ends_without_mlflow_and_sync_sends_it_once(virtex, mlflow_url, mo
     curve = client.get_metric_history(first["mlflow_run_id"], "loss")
     assert sorted(point.step for point in curve) == [1, 2, 3, 4]
     assert client.get_run(first["mlflow_run_id"]).info.status == "FINISHED"
+
+
+def test_metrics_arrive_once_after_outages_in_the_middle_and_at_the_end(
+    virtex, mlflow_url, monkeypatch
+):
+    run, client = RunFolder(Location.parse(virtex.storage), "twice-down"), MlflowClient(mlflow_url)
+
+    def sent():
+        experiments = [each.experiment_id for each in client.search_experiments()]
+        found = client.search_runs(experiments, f"run_name = '{run.name}'")
+        curves = (client.get_metric_history(each.info.run_id, "loss") for each in found)
+        return sorted(point.step for curve in curves for point in curve)
+
+    def batch(step, slots):
+        if step == 7:
+            wait_until(lambda: 7 in sent())
+            proxy.fail("down")
+        if step == 14:
+            wait_until(lambda: proxy.injected)
+            proxy.fail("unanswered", times=1, only=lambda method, path: "log-batch" in path)
+            wait_until(lambda: 14 in sent())
+            proxy.fail("busy")
+        return tiny_batch(step, slots)
+
+    with proxy_for(mlflow_url) as proxy:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url)
+        assert conduct_tiny(run, batch)["step"] == 24
+        assert sent() == list(range(1, 15))
+        proxy.recover()
+        (synced,) = virtex("sync", "--json").json["runs"]
+    assert sent() == list(range(1, 25))
+    assert client.get_run(synced["mlflow_run_id"]).info.status == "FINISHED"

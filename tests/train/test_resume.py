@@ -1,74 +1,61 @@
-"""A run that is killed and repeated ends as one that never was."""
+"""A run that is stopped or killed, and repeated, ends as one that never was."""
 
-import uuid
+import os
+import signal
 
-import pytest
+import psutil
+import torch
 
-from pipeline.runs.folder import RunFolder
-from pipeline.storage import Location
 from pipeline.train.checkpoints import Checkpoints
-from tests.support.command import Virtex
-
-# The paper's optimiser, with checkpoints that fall between Lookahead's synchronisations.
-RUN = (
-    *("pretrain", "--recipe", "smoke", "--json", "optim.name=sgd", "optim.lookahead_steps=5"),
-    *("train.steps=24", "train.checkpoint_every=7", "train.keep_checkpoints=2"),
-    *("data.image_size=32", "caption.previews=0"),
+from tests.support.runs import (
+    NO_ROUTINE_CHECKPOINTS,
+    RUN,
+    assert_same,
+    assert_stopped,
+    descendants,
+    folder,
+    kill_while_it_writes_a_checkpoint,
+    last_row,
 )
 
 
-def folder(virtex, name):
-    return RunFolder(Location.parse(virtex.storage), name)
-
-
-def assert_same(run, whole):
-    assert [row["step"] for row in run.rows()] == list(range(1, 25))
-    assert [row["loss"] for row in run.rows()] == [row["loss"] for row in whole.rows()]
-    assert run.model.read_bytes() == whole.model.read_bytes()
-
-
-def kill_and_repeat(virtex, *more):
-    run = folder(virtex, "killed")
-    started = virtex.start(*RUN, "--name", run.name, *more)
-    started.until(lambda: Checkpoints(run.checkpoints).steps())
-    started.kill()
-    assert not run.result()
-    repeated = virtex.start(*RUN, "--name", run.name, *more).finish()
-    assert repeated.json["step"] == 24 and "Resuming from the checkpoint" in repeated.err
-    return run
-
-
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    virtex = Virtex(tmp_path_factory.mktemp("whole"))
-    assert virtex.start(*RUN, "--name", "whole", "--local").finish().json
-    return folder(virtex, "whole")
-
-
-def test_one_worker_resumes_exactly_with_any_loader_processes(virtex, whole):
+def test_a_run_outlasts_a_second_start_sigterm_and_a_kill(virtex, undisturbed):
     from mlflow import MlflowClient
 
-    run = kill_and_repeat(virtex, "--local", "data.loader_workers=2")
-    assert_same(run, whole)
-    assert Checkpoints(run.checkpoints).steps() == [21, 24]
-    curve = MlflowClient().get_metric_history(run.result()["mlflow_run_id"], "loss")
+    virtex.env = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    run = folder(virtex, "r")
+    command = *RUN, "--name", run.name, "--local", "data.loader_workers=2"
+
+    first = virtex.start(*command, NO_ROUTINE_CHECKPOINTS, own_group=True)
+    first.until(lambda: last_row(run))
+    loaders = [each for each in descendants(first.process.pid) if "pretrain" in each.cmdline()]
+    loaders[0].suspend()  # the run now waits for data
+    assert f"Process {first.process.pid} on" in virtex(*command).refusal
+    reached = last_row(run)
+    os.killpg(first.process.pid, signal.SIGTERM)
+    assert_stopped(first.finish(), run, reached)
+    assert not any(loader.is_running() for loader in loaders)
+
+    second = virtex.start(*command)
+    kill_while_it_writes_a_checkpoint(second, run, psutil.Process(second.process.pid))
+    assert second.finish().status == -signal.SIGKILL
+
+    third = virtex(*command, "data.loader_workers=0")
+    assert third.json["step"] == 24 and "Resuming from the checkpoint" in third.err
+    assert_same(run, undisturbed)
+    assert Checkpoints(run.checkpoints).steps() == [21, 24] and len(run.checkpoints.names()) == 4
+    curve = MlflowClient().get_metric_history(third.json["mlflow_run_id"], "loss")
     assert sorted(point.step for point in curve) == list(range(1, 25))
 
 
-@pytest.mark.slow
-def test_two_workers_resume_exactly(on_cluster):
-    arguments = *RUN, "--name", "whole", "cluster.workers=2"
-    assert on_cluster.start(*arguments).finish().json["workers"] == 2
-    assert_same(kill_and_repeat(on_cluster, "cluster.workers=2"), folder(on_cluster, "whole"))
-
-
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(virtex, whole):
-    run = folder(virtex, uuid.uuid4().hex)
-    for name in whole.location.files():
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(virtex, undisturbed):
+    run = folder(virtex, "damaged")
+    for name in undisturbed.location.files():
         if name not in ("result.json", "model.safetensors"):
-            (run.location / name).write_bytes((whole.location / name).read_bytes())
+            (run.location / name).write_bytes((undisturbed.location / name).read_bytes())
     newest = run.checkpoints / "step-000000024.safetensors"
     newest.write_bytes(newest.read_bytes()[:-1] + b"!")
-    finished = virtex.start(*RUN, "--name", run.name, "--local").finish()
-    assert "fails its checksum" in finished.err and "at step 21" in finished.err
-    assert_same(run, whole)
+    finished = virtex(*RUN, "--name", run.name, "--local")
+    assert "Warning: Checkpoint" in finished.err and "fails its checksum" in finished.err
+    assert "at step 21" in finished.err
+    assert_same(run, undisturbed)

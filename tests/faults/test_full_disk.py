@@ -1,0 +1,99 @@
+"""A small file system that really fills up."""
+
+import errno
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from pipeline.config import DataConfig
+from pipeline.data.shards.cache import NodeCache
+from pipeline.data.shards.manifest import StoredFile
+from pipeline.errors import PipelineError, explained_exhaustion
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.lease import lease
+from pipeline.storage import Location, checksum
+from pipeline.train.checkpoints import Checkpoints
+from pipeline.train.loader import load_ahead
+from pipeline.train.world import World
+from tests.support.command import Virtex, wait_until
+from tests.support.runs import last_checkpoint
+from tests.support.tiny import tiny_batch, train_tiny
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """Mounted in another process's namespace, so that it cannot outlive the test."""
+    script = 'mount -t tmpfs -o size=4m tmpfs "$0" && echo mounted && exec cat'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    with (
+        suppress(FileNotFoundError),
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder,
+    ):
+        if holder.stdout.readline():
+            yield Path(f"/proc/{holder.pid}/root{tmp_path}")
+            return
+    pytest.skip("a tmpfs cannot be mounted here: that takes Linux with user namespaces")
+
+
+def fill(disk, leaving=0):
+    with (disk / "ballast").open("wb", buffering=0) as ballast:
+        with pytest.raises(OSError) as full:
+            while True:
+                ballast.write(bytes(4096))
+        assert full.value.errno == errno.ENOSPC
+        ballast.truncate(ballast.tell() - leaving)
+    return disk / "ballast"
+
+
+def test_training_stops_with_whole_files_and_resumes(disk, tiny_weights):
+    run = RunFolder(Location.parse(disk), "run")
+
+    def batch(step, slots):
+        if step == 14:
+            wait_until(lambda: last_checkpoint(run) == 14)
+            fill(disk)
+        return tiny_batch(step, slots)
+
+    with (
+        pytest.raises(PipelineError, match=f"while writing {run.location}"),
+        explained_exhaustion(),
+    ):
+        train_tiny(run, batch)
+    assert Checkpoints(run.checkpoints).latest().step == 14
+    assert [row["step"] for row in run.rows()][:14] == list(range(1, 15))
+    assert not list(disk.rglob("*.partial"))
+    (disk / "ballast").unlink()
+    assert train_tiny(run)[1] == tiny_weights
+
+
+def test_sharding_says_so_and_goes_on_once_there_is_room(disk, scenes):
+    virtex, ballast = Virtex(disk / "store"), fill(disk, leaving=150_000)
+    command = "shard", scenes("coco", 64), "--name", "d", "--shard-size", 8, "--local", "--json"
+    finished = virtex(*command)
+    assert finished.status == 1 and "Traceback" not in finished.err
+    assert f"The disk is full while writing {disk}/store/datasets/d/" in finished.err
+    assert not (disk / "store/datasets/d/manifest.json").exists()
+    ballast.unlink()
+    assert virtex(*command).json["splits"]["train"]["images"] == 64
+    stored = Location.parse(disk / "store/datasets/d")
+    for shard in (stored / "manifest.json").read_json()["splits"]["train"]["shards"]:
+        assert checksum((stored / shard["name"]).read_bytes()) == shard["sha256"]
+
+
+def test_a_full_cache_is_explained_from_a_loader_process(disk):
+    content, remote = bytes(5_000_000), Location.parse("memory://full-cache")
+    (remote / "shard.tar").write_bytes(content)
+    shard = StoredFile("shard.tar", len(content), checksum(content))
+    cache = NodeCache.of(DataConfig(cache_dir=str(disk)))
+    with pytest.raises(PipelineError, match=f"disk is full while writing {disk}/shards/"):
+        list(load_ahead(lambda _: cache.fetch(remote, shard), [0], World.alone(), workers=1))
+    assert not list((disk / "shards").glob("[0-9]*"))
+
+
+def test_a_lease_that_found_no_room_leaves_nothing(disk):
+    fill(disk)
+    with pytest.raises(OSError, match="No space"), lease(Location.parse(disk / "run"), "it"):
+        pass
+    assert not list((disk / "run").iterdir())
