@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from pipeline.errors import UsageError
+from pipeline.errors import PipelineError, UsageError
 from pipeline.runs.stopping import shielding_children
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,13 @@ def _init(**options: Any) -> None:
             ray.init(**options)
     except SystemExit:  # from Ray's own handler
         raise KeyboardInterrupt from None
+    except Exception as error:
+        if "timed out during startup" not in str(error):  # Ray has no type for it
+            raise
+        raise PipelineError(
+            "Ray did not start in time; the machine may be overloaded. Repeat the command, or use "
+            "--local."
+        ) from error
     finally:
         if callable(ours) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, ours)

@@ -51,6 +51,11 @@ def run_workers(work: Callable[[World], Outcome], room: Room) -> Outcome:
             with new_start() as start, stopping.postponed():
                 _off_the_main_thread(_trainer(work, room, start, unused).fit, fitting)
                 _supervise(fitting, start, room)
+        except ray.exceptions.RayActorError as error:
+            raise PipelineError(
+                "A process of Ray died on the driver's node, perhaps for lack of memory. Repeat "
+                "the command to resume."
+            ) from error
         except (WorkerLostError, ResizeError):
             wait([fitting], SECONDS_TO_RELEASE)  # the next start needs these workers' resources
             raise
@@ -106,8 +111,8 @@ def _supervise(fitting: Future[Any], start: str, room: Room) -> None:
     A worker that hangs soon holds up all the others, so the run has hung when none moves.
     """
     timeout = room.config.cluster.timeout_seconds
-    seen, larger = (0, 0), None
-    moved_at = looked_at = time.monotonic()
+    seen, larger, looked_at = (0, 0), None, time.monotonic()
+    still = 0.0  # counted, not timed: time that the driver spends suspended is no hang
     while not wait([fitting], POLL_SECONDS).done:
         news: News = ray.get(board().news.remote(start))
         if news.halted and ray.get(board().is_stopping.remote()):
@@ -118,18 +123,17 @@ def _supervise(fitting: Future[Any], start: str, room: Room) -> None:
                 return
             if news.may_be_killed and larger:
                 raise ResizeError(larger)
-        now = time.monotonic()
-        if seen != (news.joined, news.moves):
-            seen, moved_at = (news.joined, news.moves), now
-        elif news.joined and now - moved_at > timeout:
+        still = still + POLL_SECONDS if seen == (news.joined, news.moves) else 0.0
+        seen = news.joined, news.moves
+        if news.joined == room.placement.workers and still > timeout:
             raise hung(timeout)
-        elif now - moved_at > timeout + SECONDS_TO_START:
+        if still > timeout + SECONDS_TO_START:
             raise PipelineError(
-                f"Ray has not started the workers in {now - moved_at:.0f} s. Check the nodes with "
+                f"Ray has not started the workers in {still:.0f} s. Check the nodes with "
                 "`ray status`, and repeat the command to resume."
             )
-        if news.unsaved and not larger and now - looked_at > LOOK_SECONDS:
-            larger, looked_at = room.more(), now
+        if news.unsaved and not larger and time.monotonic() - looked_at > LOOK_SECONDS:
+            larger, looked_at = room.more(), time.monotonic()
 
 
 def _off_the_main_thread(function: Callable[[], Any], future: Future[Any]) -> None:

@@ -11,15 +11,15 @@ from pipeline.runs.folder import Row, RunFolder, seconds_between_visits
 
 log = logging.getLogger(__name__)
 
-_SCORES = ("val_loss", "val_loss_shuffled", "probe_mAP", "probe_top1", "top1")
+_SCORES = ("val_loss", "val_loss_shuffled", "val_retrieval", "probe_mAP", "probe_top1", "top1")
 
 
 @contextmanager
 def watching(run: RunFolder, steps: int, batch_size: int) -> Iterator[None]:
-    done = threading.Event()
+    done, earlier = threading.Event(), run.rows()[-1:]
 
     def report() -> None:
-        shown, count, ended = run.rows()[-1:], 0, False
+        shown, count, ended = earlier, 0, False
         while not ended:
             ended = done.wait(max(SECONDS_BETWEEN_LINES, seconds_between_visits(count)))
             with suppress(Exception):  # an outage of the storage is for the workers to report

@@ -1,7 +1,7 @@
 """How far a run has come, and its way into and out of a checkpoint."""
 
 import logging
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 
 from pipeline.errors import DamagedError
 from pipeline.train.checkpoints import Checkpoint, Checkpoints
@@ -45,7 +45,7 @@ def resume(stepper: Stepper, checkpoints: Checkpoints, world: World) -> Progress
     if world.leads:
         log.info("Resuming from the checkpoint at step %d.", step)
     stored = {each.name: state[each.name] for each in fields(Progress) if each.name in state}
-    return Progress(**stored | {"selection": Selection(**state["selection"])})
+    return replace(Progress(**stored), selection=Selection(**state["selection"]))
 
 
 def load_chosen(
