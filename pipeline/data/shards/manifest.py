@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -84,10 +87,11 @@ class DatasetFolder:
             stored = (self.location / "manifest.json").read_versioned(FORMAT_VERSION)
         except FileNotFoundError:
             return {}
-        return {
-            name: Split(**split | {"shards": _read_shards(split["shards"])})
-            for name, split in stored["splits"].items()
-        }
+        with collector_paused():
+            return {
+                name: Split(**split | {"shards": _read_shards(split["shards"])})
+                for name, split in stored["splits"].items()
+            }
 
     def require_splits(self) -> dict[str, Split]:
         if splits := self.splits():
@@ -137,6 +141,18 @@ def _read_shards(stored: list[dict[str, Any]] | dict[str, Any]) -> list[Shard]:
     indexes = map(StoredFile, *(stored["index"][name] for name in _FILE_COLUMNS))
     columns = (stored[name] for name in (*_FILE_COLUMNS, "images", "captions"))
     return list(map(Shard, *columns, indexes, stored["gzipped"]))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Searching 100,000 new shards for cycles, again and again, would triple their cost."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def all_datasets(storage: Location) -> list[DatasetFolder]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pipeline.data.seeds import generator
 from pipeline.data.shards.cache import damaged
-from pipeline.data.shards.manifest import DatasetFolder, Shard, Split
+from pipeline.data.shards.manifest import DatasetFolder, Shard, Split, collector_paused
 from pipeline.data.shards.unpacking import Gzipped
 from pipeline.storage import Location, checksum
 
@@ -42,7 +42,8 @@ class Subset:
 
     @staticmethod
     def of(dataset: DatasetFolder, split: Split) -> Subset:
-        parts = tuple(Part(shard, range(shard.images)) for shard in split.shards)
+        with collector_paused():
+            parts = tuple(Part(shard, range(shard.images)) for shard in split.shards)
         tars_in = Location.parse(split.tars_in) if split.tars_in else None
         return Subset(dataset.location, parts, tuple(split.classes), tars_in)
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from pipeline.data.sources.coco_json import entries, file_names, read_json
-from pipeline.data.sources.files import identity_of
+from pipeline.data.sources.files import identity_of, visible_names
 from pipeline.data.sources.image_folder import image_folder, no_images
 from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample, picked
 from pipeline.data.tokenizer import normalise
@@ -30,7 +30,8 @@ def coco_splits(
 def captions_files(root: Location) -> dict[str, Location]:
     """By split. Where one comes in several years, the newest gets the plain name."""
     for folder in (root / "annotations", root):
-        matches = [match for name in folder.names() if (match := _CAPTIONS.fullmatch(name))]
+        names = sorted(filter(_CAPTIONS.fullmatch, visible_names(folder)))
+        matches = [match for name in names if (match := _CAPTIONS.fullmatch(name))]
         files: dict[str, Location] = {}
         for match in sorted(matches, key=lambda match: match["year"] or "", reverse=True):
             name = match["split"].lower()

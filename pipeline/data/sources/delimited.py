@@ -14,7 +14,7 @@ from pipeline.data.sources.columns import Columns
 from pipeline.data.sources.files import text_lines
 from pipeline.data.sources.flickr import flickr_rows, is_flickr_line
 from pipeline.data.sources.names import is_image_name
-from pipeline.data.sources.rows import Row
+from pipeline.data.sources.rows import Row, name_in
 from pipeline.errors import UsageError
 from pipeline.storage import Location
 
@@ -83,7 +83,7 @@ def _find_layout(file: Location, columns: Columns) -> _Layout | int:
                 image, captions = columns.positions(cells, f"{file} line {number}")
                 padded = f"{delimiter} " in line
                 return _Layout(delimiter, number + 1, cells, image, captions, padded)
-        if any(is_image_name(cell.strip()) for cells in readings.values() for cell in cells):
+        if any(_names_an_image(cell) for cells in readings.values() for cell in cells):
             if any(len(cells) > 1 for _, cells in possible_headers):
                 break
             if columns == Columns() and (layout := _headerless(number, line, readings)):
@@ -100,8 +100,8 @@ def _find_layout(file: Location, columns: Columns) -> _Layout | int:
 def _headerless(number: int, line: str, readings: dict[str, list[str]]) -> _Layout | None:
     """Two columns, of which one names an image, need no header."""
     for delimiter, cells in readings.items():
-        named = [position for position, cell in enumerate(cells) if is_image_name(cell.strip())]
-        if len(cells) == 2 and len(named) == 1:
+        named = [position for position, cell in enumerate(cells) if _names_an_image(cell)]
+        if named in ([0], [1]) and len(cells) > 1 and not any(cells[2:]):
             padded = line.startswith(f"{cells[0]}{delimiter} ")
             return _Layout(delimiter, number, ["", ""], named[0], [1 - named[0]], padded)
     return None
@@ -128,22 +128,27 @@ def _records(file: Location, layout: _Layout) -> Iterator[tuple[int, list[str]]]
     try:
         for cells in reader:
             following = layout.first_line + reader.line_num
-            if following > number + 1 and _swallows_a_row(cells, layout.delimiter):
+            if following > number + 1 and _swallows_a_row(cells, layout):
                 raise csv.Error("it runs on into the next row")
             yield number, cells
             number = following
     except csv.Error as error:
         raise _QuotingError(
             f"{file} line {number}: a cell is too long or its quotes do not close ({error}). Put "
-            'the whole cell in quotes, and write each quote inside it twice: "a ""big"" dog".'
+            'the whole cell in quotes, and write each quote inside it twice: "a ""big"" dog". '
+            "JSON Lines and Parquet take any text."
         ) from error
 
 
-def _swallows_a_row(cells: Sequence[str], delimiter: str) -> bool:
+def _swallows_a_row(cells: Sequence[str], layout: _Layout) -> bool:
     """Two stray quotes make one valid cell of all the rows between them."""
-    lines = (line for cell in cells if "\n" in cell for line in cell.splitlines())
-    pieces = (piece for line in lines if delimiter in line for piece in line.split(delimiter))
-    return any(is_image_name(piece.strip()) for piece in pieces)
+    rows = [line.split(layout.delimiter) for line in layout.delimiter.join(cells).splitlines()]
+    whole = [row for row in rows if len(row) >= len(layout.header)]
+    return sum(_names_an_image(row[layout.image]) for row in whole) > 1
+
+
+def _names_an_image(cell: str) -> bool:
+    return is_image_name(name_in(cell))
 
 
 def _text_or_list(cell: str) -> object:

@@ -30,7 +30,10 @@ def text_lines(file: Location) -> Iterator[str]:
     ):
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
             if _UNDECODED.search(line):
-                raise UsageError(f"{file} line {number} is not UTF-8 text. Save the file as UTF-8.")
+                why = ": it holds a NUL byte" if "\0" in line else ""
+                raise UsageError(
+                    f"{file} line {number} is not UTF-8 text{why}. Save the file as UTF-8."
+                )
             if len(line) == MAX_LINE_CHARACTERS:
                 raise UsageError(
                     f"{file} line {number} is past the limit of {MAX_LINE_CHARACTERS:,} "
@@ -48,6 +51,15 @@ def identity_of(*files: Location) -> str:
                 digest.update(piece)
         checksums.append(digest.hexdigest())
     return fingerprint(checksums)
+
+
+def visible_names(folder: Location) -> Iterator[str]:
+    """What lies directly in a folder, in any order; nothing if there is no such folder."""
+    if not folder.is_local:
+        yield from (name for name in folder.names() if not is_litter(name))
+    elif folder.is_folder():
+        with os.scandir(folder.path) as entries:
+            yield from (entry.name for entry in entries if not is_litter(entry.name))
 
 
 def visible_files(folder: Location) -> Iterator[str]:

@@ -7,7 +7,7 @@ from pipeline.data.sources.files import text_lines
 from pipeline.data.sources.rows import Row
 from pipeline.storage import Location
 
-_LINE = re.compile(r"([^\t]+?\.\w+)#\d+(?:[\t ](.*))?", re.DOTALL)
+_LINE = re.compile(r"([^\t]+?\.\w+)#\d+(?: ?[\t ](.*))?", re.DOTALL)
 
 
 def is_flickr_line(line: str) -> bool:
@@ -18,6 +18,6 @@ def flickr_rows(file: Location, first_line: int) -> Iterator[Row]:
     """Quotes are part of the caption here."""
     for number, line in enumerate(text_lines(file), 1):
         if number >= first_line and line.strip():
-            match = _LINE.fullmatch(line.rstrip("\r\n"))
+            match = _LINE.fullmatch(line.rstrip("\t\r\n"))
             name, caption = match.groups() if match else (None, None)
             yield Row(f"{file.name} line {number}", name, [caption])

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from pipeline.data.sources.coco import captions_files, coco_splits
 from pipeline.data.sources.columns import Columns
-from pipeline.data.sources.files import visible_files
+from pipeline.data.sources.files import visible_files, visible_names
 from pipeline.data.sources.hugging_face import is_metadata, metadata_split
 from pipeline.data.sources.listing import SourceSplit, picked
-from pipeline.data.sources.names import is_image_name, is_litter
+from pipeline.data.sources.names import is_image_name
 from pipeline.data.sources.sidecars import sidecar_split
 from pipeline.data.sources.tables import table_split
 from pipeline.data.sources.tar_patterns import expand_patterns, is_tar_name, tar_split
@@ -58,7 +58,13 @@ def caption_splits(
         _refuse_unused(source, "a COCO root", None, columns)
         return list(coco_splits(source, images, split))
     if folders:
-        return [_folder(n, folders[n], images, columns) for n in picked(source, folders, split)]
+        names = picked(source, folders, split)
+        try:
+            return [_folder(name, folders[name], images, columns) for name in names]
+        except UsageError as error:
+            if len(names) == 1:
+                raise
+            raise UsageError(f"{error} To take just one folder, pass --split.") from error
     return [_folder(name, source, images, columns)]
 
 
@@ -109,13 +115,15 @@ def _tars(
 
 def _split_folders(root: Location) -> dict[str, Location]:
     """Where the root, or its `data/`, is divided into splits and into nothing else."""
-    names = [name for name in root.names() if not is_litter(name)]
-    if any(is_metadata(name) or is_image_name(name) or is_tar_name(name) for name in names):
-        return {}
-    folders = [name for name in names if (root / name).is_folder()]
+    folders = []
+    for name in visible_names(root):
+        if is_metadata(name) or is_image_name(name) or is_tar_name(name):
+            return {}
+        if (root / name).is_folder():
+            folders.append(name)
     if folders == ["data"]:
         return _split_folders(root / "data")
-    splits = {_SPLIT_FOLDERS.get(name.lower(), ""): root / name for name in folders}
+    splits = {_SPLIT_FOLDERS.get(name.lower(), ""): root / name for name in sorted(folders)}
     divided = "train" in splits and "" not in splits and len(splits) == len(folders)
     return splits if divided else {}
 

@@ -39,5 +39,9 @@ def _image_name(row: Row) -> str:
             f"{row.where} holds {row.image!r:.40} where the image's file name should be. Save the "
             "images as files, and name the column of their names with --image-column."
         )
-    name = str(row.image).strip() if isinstance(row.image, str | int) else ""
-    return _CAPTION_NUMBER.sub(r"\1", name) if "#" in name else name
+    return name_in(str(row.image)) if isinstance(row.image, str | int) else ""
+
+
+def name_in(cell: str) -> str:
+    """Without Flickr's `#N`, which stays on when its file is saved as a table."""
+    return _CAPTION_NUMBER.sub(r"\1", cell.strip())

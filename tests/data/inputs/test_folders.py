@@ -84,6 +84,8 @@ def test_split_folders_become_splits(shard, tmp_path):
     assert shard(root).json["rejected"] == 0
     assert shard.captions() == {0: ["A dog"], 1: ["A cat"]}
     assert shard.captions(split="val") == {2: ["A bird"]}
+    write_files(root, {"data/test/a.jpg": picture()})
+    assert "test holds no captions" in shard(root).refusal and "--split" in shard(root).refusal
 
 
 def test_a_folder_with_a_table_points_to_it(shard, table, photos):

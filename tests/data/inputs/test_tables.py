@@ -21,6 +21,7 @@ AWKWARD = [
     '"Quoted" at the start',
     "🐕 собака 犬 كلب",
     " cafe\u0301\u2028and café\r\n",
+    "seen in\nmy album, IMG_1.jpg",
     "NA",
     "007",
     "[sic]",
@@ -48,6 +49,8 @@ SAME_TABLE = {
     "numpy.csv": 'image,captions\na.jpg,[\'A dog\' \'It runs\']\nb.jpg,"[""A cat""]"\n',
     "Flickr8k.token.txt": FLICKR,
     "saved.token": "\ufeffMy captions\r\n\r\n" + FLICKR.replace("\n", "\r\n\r\n"),
+    "flickr-from-a-sheet.csv": FLICKR.replace("\t", ";").replace("\n", ";\n"),
+    "trailing-tabs.token": FLICKR.replace("\n", "\t\n"),
     "rows.jsonl": '\ufeff{"Image": "a.jpg", "Text": "A dog"}\r\n\r\n'
     '{"Image": "b.jpg", "Text": ["A cat"]}\r\n{"Text": "It runs", "Image": "a.jpg"}',
 }
