@@ -20,7 +20,7 @@ def add_recipe(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--recipe",
         default="demo",
-        help="demo (the default), smoke, paper, or a YAML file that extends one",
+        help="demo (the default), smoke, paper, fast, or a YAML file that extends one",
     )
     add_settings(parser)
 

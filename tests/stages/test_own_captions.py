@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 
-IDS = {"0001.jpg": 2, "0002.jpg": 1, "dog.jpg": "x"}
 from pipeline.errors import UsageError
 from pipeline.stages.compute import LocalCompute
+
+IDS = {"0001.jpg": 2, "0002.jpg": 1, "dog.jpg": "x"}
 
 
 @pytest.fixture(scope="module")
