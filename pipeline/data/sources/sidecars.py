@@ -39,12 +39,14 @@ def belongs_to(text: str, image: str) -> bool:
 
 
 def text_entries(image: str, text: str, content: bytes) -> list[Entry]:
-    """The whole file is one caption, less the line break that editors end it with."""
+    """The whole file is one caption, less the line break and blank lines at its end."""
     try:
-        caption = content.decode("utf-8-sig").rstrip("\r\n")
+        lines = content.decode("utf-8-sig").splitlines(keepends=True)
     except UnicodeDecodeError:
         return unusable(image, f"{text} is not UTF-8 text; save it as UTF-8")
-    return list(captioned(image, caption, text))
+    while lines and lines[-1].isspace():
+        lines.pop()
+    return list(captioned(image, "".join(lines).rstrip("\r\n"), text))
 
 
 def unusable(image: str, reason: str) -> list[Entry]:

@@ -18,7 +18,7 @@ def metadata(**captions):
 def test_a_tree_with_txt_files(shard, tmp_path):
     files = {
         "x/a.jpg": picture(0),
-        "x/a.txt": "\ufeffA dog\nin two lines\r\n",
+        "x/a.txt": "\ufeffA dog\nin two lines\r\n  \r\n",
         "y/a.JPG": picture(1),
         "y/a.TXT": "A cat",
         "y/v1.2 cafe\u0301.jpeg": picture(2),

@@ -1,6 +1,8 @@
 import csv
 import io
+import itertools
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from pipeline.data.sources.columns import Columns
 from pipeline.data.sources.tables import table_rows
 from pipeline.storage import Location
+from tests.support.command import REPOSITORY
 
 CAPTIONS = {0: ["A dog", "It runs"], 1: ["A cat"]}
 PLAIN = "image,caption\na.jpg,A dog\nb.jpg,A cat\na.jpg,It runs\n"
@@ -179,3 +182,14 @@ def test_flickr8k_shards_by_its_lists(shard, table, photos, tmp_path):
     assert shard.captions(split="val") == {2: ['"Hi" ,\tshe says']}
     assert shard.rejected() == {"z.jpg": "it is in train.txt, and not in the source"}
     assert "already has a split" in shard(file, "--images", photos, "--only", val).refusal
+
+
+def test_the_documented_columns_are_recognised():
+    lines = (REPOSITORY / "docs/inputs.md").read_text().splitlines()
+    images, captions = (
+        re.findall("`(.+?)`", next(n for n in lines if n.startswith(f"| {kind} |")).split("|")[2])
+        for kind in ("image", "caption")
+    )
+    assert len(images) > 5 and len(captions) > 5
+    for header in itertools.product(images, captions):
+        assert Columns().positions(header, "the docs") == (0, [1])
