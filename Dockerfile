@@ -20,25 +20,25 @@ RUN apt-get update \
 ENV PATH=/opt/virtex/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 
 
-FROM system AS builder
+FROM system AS installer
 COPY --from=micromamba /bin/micromamba /usr/local/bin/micromamba
 
 
 # The S3 server of docker/compose.yaml: the build of MinIO that the tests use.
-FROM builder AS s3
+FROM installer AS s3
 RUN micromamba create --yes --quiet --prefix /opt/virtex --channel conda-forge minio-server \
  && micromamba clean --yes --force-pkgs-dirs
 USER 1000:1000
 
 
-FROM builder AS torch-cpu
+FROM installer AS torch-cpu
 COPY environment.yml /tmp/
 RUN sed --in-place '/# For the tests/,$d' /tmp/environment.yml \
  && micromamba create --yes --quiet --prefix /opt/virtex --file /tmp/environment.yml \
  && micromamba clean --yes --force-pkgs-dirs
 
 
-FROM builder AS torch-wheels
+FROM installer AS torch-wheels
 # detectron2 imports pkg_resources, which setuptools 82 dropped.
 RUN micromamba create --yes --quiet --prefix /opt/virtex --channel conda-forge \
       python=3.12 pip 'setuptools<82' \
@@ -56,6 +56,14 @@ RUN FORCE_CUDA=1 /opt/virtex/bin/pip wheel --no-deps --no-build-isolation --whee
       "git+https://github.com/facebookresearch/detectron2.git@${DETECTRON2_COMMIT}"
 
 FROM torch-wheels AS torch-cuda
+# torch.compile calls a C compiler, and NCCL finds InfiniBand and RoCE through libibverbs.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends g++ ibverbs-providers libibverbs1 \
+ && rm -rf /var/lib/apt/lists/*
+# Some Kubernetes services mount the driver under /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PATH=$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=detectron2 /wheels /wheels
 RUN pip install /wheels/*.whl
 
@@ -79,21 +87,7 @@ COPY pipeline /source/pipeline
 RUN pip install --quiet --no-deps --no-build-isolation --no-warn-script-location --root /package /source
 
 
-FROM system AS runtime-cpu
-
-FROM system AS runtime-cuda
-# torch.compile calls a C compiler, and NCCL finds InfiniBand and RoCE through libibverbs.
-RUN apt-get update \
- && apt-get install --yes --no-install-recommends g++ ibverbs-providers libibverbs1 \
- && rm -rf /var/lib/apt/lists/*
-# Some Kubernetes services mount the driver under /usr/local/nvidia.
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    PATH=$PATH:/usr/local/nvidia/bin \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-
-
-FROM runtime-${TORCH}
-COPY --from=dependencies /opt/virtex /opt/virtex
+FROM dependencies
 USER 1000:1000
 # Without this file, Ray asks the clouds' metadata addresses where it runs.
 RUN echo '{}' >/home/virtex/ray_bootstrap_config.yaml
