@@ -28,7 +28,7 @@ start_ray() {
   # shellcheck disable=SC2016 # each node expands its own number of CPUs
   srun --job-name="ray-$1" --nodes="$2" --ntasks="$2" --ntasks-per-node=1 "$3" \
     --overlap --cpu-bind=none --kill-on-bad-exit=0 --export=ALL \
-    bash -c 'exec ray start --block --num-cpus="$SLURM_CPUS_ON_NODE" "$@" >/dev/null' ray \
+    bash -c 'exec ray start --block --num-cpus="$SLURM_CPUS_ON_NODE" "$@"' ray \
     --object-store-memory=2000000000 --dashboard-agent-listen-port=0 "${@:4}" &
   steps+=($!)
 }
@@ -45,7 +45,7 @@ wait_until() {
 }
 
 all_nodes_joined() {
-  python -c 'import ray, sys
+  timeout 120 python -c 'import ray, sys
 ray.init(sys.argv[1])
 sys.exit(sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]))' "$address" "$SLURM_JOB_NUM_NODES"
 }
@@ -75,8 +75,8 @@ address=$(hostname):$port
 ray_folder=/tmp/ray-$UID # /tmp/ray may be another user's
 steps=()
 
-start_ray head 1 --nodelist="$SLURMD_NODENAME" \
-  --head --port="$port" --dashboard-port="$(free_port)" --temp-dir="$ray_folder"
+start_ray head 1 --nodelist="$SLURMD_NODENAME" --head --temp-dir="$ray_folder" \
+  --port="$port" --dashboard-port="$(free_port)" --ray-client-server-port="$(free_port)"
 wait_until ray health-check --address="$address"
 if ((SLURM_JOB_NUM_NODES > 1)); then
   start_ray worker $((SLURM_JOB_NUM_NODES - 1)) --exclude="$SLURMD_NODENAME" --address="$address"
