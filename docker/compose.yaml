@@ -19,6 +19,7 @@ x-ray-node: &ray-node
     <<: *s3-client
     VIRTEX_STORAGE: s3://virtex/store
     MLFLOW_TRACKING_URI: http://mlflow:5000
+    RAY_ADDRESS: head:6379
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?run docker/write-env first}
   shm_size: ${SHM_SIZE:-20gb} # a limit; memory is taken only as it is used

@@ -23,13 +23,21 @@ say() { echo "ray.sbatch: $*" >&2; }
 fail() { say "$1" && exit "${2:-1}"; }
 free_port() { python -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])'; }
 
+# Each node runs this. Ray gives its processes only seconds to start, which a busy machine or a
+# cold shared file system can miss.
+run_node() {
+  for _ in 1 2 3; do
+    ray start --block --num-cpus="$SLURM_CPUS_ON_NODE" --object-store-memory=2000000000 \
+      --dashboard-agent-listen-port=0 --log-color=false "$@" && return
+  done
+  return 1
+}
+
 # start_ray ROLE NODES SRUN_OPTION [RAY_OPTION ...]
 start_ray() {
-  # shellcheck disable=SC2016 # each node expands its own number of CPUs
   srun --job-name="ray-$1" --nodes="$2" --ntasks="$2" --ntasks-per-node=1 "$3" \
     --overlap --cpu-bind=none --kill-on-bad-exit=0 --export=ALL \
-    bash -c 'exec ray start --block --num-cpus="$SLURM_CPUS_ON_NODE" "$@"' ray \
-    --object-store-memory=2000000000 --dashboard-agent-listen-port=0 "${@:4}" &
+    bash -c "$(declare -f run_node)"'; run_node "$@"' ray "${@:4}" &
   steps+=($!)
 }
 
@@ -39,15 +47,15 @@ wait_until() {
       kill -0 "$step" 2>/dev/null || fail "Ray ended as it started. Its logs are in $ray_folder."
     done
     ((SECONDS < START_SECONDS)) ||
-      fail "Ray did not start on all nodes in $START_SECONDS s. Can they reach $address?"
+      fail "Ray did not start on all nodes in $START_SECONDS s. Can they reach $RAY_ADDRESS?"
     sleep 2
   done
 }
 
 all_nodes_joined() {
   timeout 120 python -c 'import ray, sys
-ray.init(sys.argv[1])
-sys.exit(sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]))' "$address" "$SLURM_JOB_NUM_NODES"
+ray.init()
+sys.exit(sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]))' "$SLURM_JOB_NUM_NODES"
 }
 
 on_time_limit() {
@@ -69,24 +77,25 @@ trap 'fail "The time limit came before the command had started. Raise --time." 2
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=''
 export PYTHONUNBUFFERED=1
-unset RAY_ADDRESS
 port=$(free_port)
-address=$(hostname):$port
+RAY_ADDRESS=$(hostname):$port
+export RAY_ADDRESS # to the nodes too, or Ray may take another job's cluster there for its own
 ray_folder=/tmp/ray-$UID # /tmp/ray may be another user's
 steps=()
 
 start_ray head 1 --nodelist="$SLURMD_NODENAME" --head --temp-dir="$ray_folder" \
   --port="$port" --dashboard-port="$(free_port)" --ray-client-server-port="$(free_port)"
-wait_until ray health-check --address="$address"
+wait_until ray health-check --address="$RAY_ADDRESS"
 if ((SLURM_JOB_NUM_NODES > 1)); then
-  start_ray worker $((SLURM_JOB_NUM_NODES - 1)) --exclude="$SLURMD_NODENAME" --address="$address"
+  start_ray worker $((SLURM_JOB_NUM_NODES - 1)) --exclude="$SLURMD_NODENAME" \
+    --address="$RAY_ADDRESS"
 fi
 wait_until all_nodes_joined
 
 requeues=${SLURM_RESTART_COUNT:-0}
 say "Ray runs on $SLURM_JOB_NODELIST (start $((requeues + 1)) of this job)."
 out_of_time=false
-RAY_ADDRESS=$address "$@" &
+"$@" &
 driver=$!
 trap on_time_limit USR1
 
