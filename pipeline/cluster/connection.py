@@ -88,3 +88,7 @@ def _start_embedded() -> None:
         )
     finally:
         os.environ["HOME"] = home
+    # At exit Ray would give each of its processes a second to heed a SIGTERM that never arrives.
+    node: Any = ray._private.worker._global_node
+    kill = node.kill_all_processes
+    node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})

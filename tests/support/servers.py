@@ -23,6 +23,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def kill_tree(root):
+    with suppress(psutil.NoSuchProcess):
+        for process in [*root.children(recursive=True), root]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
 @contextmanager
 def serving(command, health_url, log):
     with log.open("w") as output:
@@ -36,10 +43,7 @@ def serving(command, health_url, log):
             time.sleep(0.2)
         yield server
     finally:
-        with suppress(psutil.NoSuchProcess):
-            for process in [*server.children(recursive=True), server]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        kill_tree(server)
         server.wait()
 
 
@@ -90,13 +94,22 @@ class RayCluster:
         self.address = self.cluster.address
 
     def add_node(self, cpus=1, **more):
-        return self.cluster.add_node(
-            num_cpus=cpus,
-            num_gpus=0,
-            object_store_memory=400_000_000,
-            dashboard_agent_listen_port=free_port(),
-            **more,
-        )
+        """A node gives its agent 15 s to start, which on a loaded machine takes several tries."""
+        for tries_left in reversed(range(6)):
+            before = set(psutil.Process().children())
+            try:
+                return self.cluster.add_node(
+                    num_cpus=cpus,
+                    num_gpus=0,
+                    object_store_memory=400_000_000,
+                    dashboard_agent_listen_port=free_port(),
+                    **more,
+                )
+            except Exception as error:
+                for process in set(psutil.Process().children()) - before:
+                    kill_tree(process)
+                if not tries_left or "timed out during startup" not in str(error):
+                    raise
 
     def kill_node(self, node):
         """With SIGKILL, so that the cluster has to find out by itself."""
