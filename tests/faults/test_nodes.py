@@ -40,9 +40,13 @@ class Starts:
 
     def next(self, until, workers):
         """The processes of a new start, once it has logged a step."""
-        until(lambda: len(set(ray_workers()) - self.known) == workers)
+
+        def seldom(condition):  # these looks are costly
+            until(lambda: time.sleep(0.5) or condition(), 1200)
+
+        seldom(lambda: len(set(ray_workers()) - self.known) == workers)
         seen = time.time()
-        until(lambda: any(row["time"] > seen for row in self.run.rows()))
+        seldom(lambda: any(row["time"] > seen for row in self.run.rows()))
         processes = ray_workers()
         assert not self.known & set(processes), "a worker of an earlier start is still there"
         self.known.update(processes)
@@ -92,7 +96,7 @@ def test_two_workers_end_with_the_same_weights_after_every_kind_of_fault(cluster
             "env_vars": {"VIRTEX_STORAGE": str(tmp_path), "RAY_JOB_STOP_WAIT_TIME_S": "90"}
         },
     )
-    starts.next(lambda condition: wait_until(condition, 600), 2)
+    starts.next(wait_until, 2)
     reached = last_row(run)
     jobs.stop_job(job)
     wait_until(lambda: jobs.get_job_status(job).is_terminal())
