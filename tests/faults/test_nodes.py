@@ -15,6 +15,7 @@ from tests.support.runs import (
     assert_same,
     assert_stopped,
     folder,
+    has_traceback,
     kill_while_it_writes_a_checkpoint,
     last_checkpoint,
     last_row,
@@ -68,7 +69,7 @@ def test_two_workers_end_with_the_same_weights_after_every_kind_of_fault(cluster
     arguments = *RUN, "train.steps=60", "cluster.workers=2"
     run = folder(virtex, "r")
     command, starts = (*arguments, "--name", run.name), Starts(run)
-    driver = virtex.start(*command, "cluster.timeout_seconds=60")
+    driver = virtex.start(*command, "cluster.timeout_seconds=40")
 
     workers, leaders = starts.next(driver.until, 2), []
     driver.until(lambda: last_checkpoint(run))
@@ -86,7 +87,7 @@ def test_two_workers_end_with_the_same_weights_after_every_kind_of_fault(cluster
     starts.next(driver.until, 2)
     killed = driver.kill()
     assert killed.err.count("Restarting from the last checkpoint") == 3, killed.err
-    assert "Traceback" not in killed.err
+    assert not has_traceback(killed), killed.err
 
     jobs = JobSubmissionClient(cluster.dashboard)
     entrypoint = [sys.executable, REPOSITORY / "jobs/pretrain.py", *command[1:]]

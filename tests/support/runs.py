@@ -55,9 +55,15 @@ def assert_same(run, whole):
     assert run.model.read_bytes() == whole.model.read_bytes()
 
 
+def has_traceback(finished):
+    """Ray's cleaner prints its own when the machine has another cluster."""
+    lines = finished.err.splitlines()
+    return any("Traceback" in line and "PlacementGroupCleaner" not in line for line in lines)
+
+
 def assert_stopped(finished, run, after):
     """In good order, with a checkpoint that holds every step logged before the signal."""
-    assert finished.status == 1 and "Traceback" not in finished.err, finished.err
+    assert finished.status == 1 and not has_traceback(finished), finished.err
     assert "Interrupted. Repeat the command to resume." in finished.err
     assert last_checkpoint(run) >= max(after, last_row(run)), finished.err
     assert not run.result()

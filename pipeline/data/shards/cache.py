@@ -67,7 +67,8 @@ class NodeCache:
                     log.warning("%s failed its checksum. Fetching it again.", source)
                 source.download(partial)
                 if file_checksum(partial) == file.sha256:
-                    partial.replace(path)
+                    with FileLock(self.folder / "locks" / "room"):  # or it might go uncounted
+                        partial.replace(path)
                     return
         except FileNotFoundError as error:
             raise damaged(source, "it is missing") from error
