@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.retries import checking_an_address
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -19,7 +21,8 @@ def attempt(check: Callable[[], Finding], remedy: str, timeout: float) -> Findin
 
     def run() -> None:
         try:
-            found.append(check())
+            with checking_an_address():  # or a wrong endpoint would be retried for minutes
+                found.append(check())
         except Exception as error:
             found.append(Finding("failed", in_one_line(error), remedy))
 
