@@ -10,13 +10,13 @@ their slices of every batch from 1,000 shards. Shards and window are a fiftieth 
 import argparse
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+from filelock import FileLock
 from sharding import write_tars
 
 from pipeline import cli
@@ -40,11 +40,11 @@ class Traffic:
 @contextmanager
 def watched_downloads() -> Iterator[Traffic]:
     """A cache grows only by a download, so it is measured after each."""
-    traffic, download, lock = Traffic(), Location.download, threading.Lock()
+    traffic, download = Traffic(), Location.download
 
     def watched(source: Location, target: Path) -> None:
         download(source, target)
-        with lock:
+        with FileLock(target.parent / "locks" / "room"):  # no eviction while we add up
             traffic.downloads.append(target.stat().st_size)
             held = 0
             for file in list(target.parent.glob("[0-9]*")):
@@ -103,12 +103,12 @@ def cluster(scratch: Path, batch_size: int) -> bool:
 
 
 def training(scratch: Path) -> bool:
-    _, size = remote_dataset(scratch, 100)
+    _, size = remote_dataset(scratch, 40)
     limit = size / 5
     with watched_downloads() as traffic:
         virtex(
             *("pretrain", "--recipe", "smoke", "--data", "d", "--storage", scratch / "store"),
-            *("train.epochs=2", "train.batch_size=60", "train.log_every=20", "data.image_size=32"),
+            *("train.epochs=2", "train.batch_size=30", "train.log_every=20", "data.image_size=32"),
             *(f"data.shuffle_window={WINDOW}", "data.loader_workers=0"),
             *(f"data.cache_dir={scratch / 'cache'}", f"data.cache_gb={limit / 1e9:.9f}"),
         )
