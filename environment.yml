@@ -9,5 +9,10 @@ dependencies:
   - pytorch=*=*cpu*
   - torchvision
   - setuptools<82 # detectron2 imports pkg_resources
-  - minio-server # the S3 server of the tests
   - pip
+  # For the tests. The Dockerfile leaves out everything from this line on.
+  - minio-server
+  - kustomize
+  - docker-compose
+  - actionlint
+  - shellcheck
