@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.command import REPOSITORY, Virtex, wait_until
+from tests.support.command import REPOSITORY, Started, Virtex, wait_until
 from tests.support.runs import (
     NO_ROUTINE_CHECKPOINTS,
     RUN,
@@ -24,6 +24,14 @@ from tests.support.runs import (
 from tests.support.servers import RayCluster
 
 pytestmark = pytest.mark.slow
+
+HOLD_ONE_CPU = """
+import ray, sys, time
+ray.init()
+assert ray.util.placement_group([{"CPU": 1}]).wait(600)
+print("held", file=sys.stderr, flush=True)
+time.sleep(1800)
+"""
 
 
 @pytest.fixture
@@ -108,22 +116,27 @@ def test_two_workers_end_with_the_same_weights_after_every_kind_of_fault(cluster
     assert_same(run, folder(virtex, "whole"))
 
 
-def test_a_range_of_workers_shrinks_with_the_cluster_and_grows_again(cluster, bucket):
+def test_a_range_of_workers_takes_what_is_free_then_grows_and_shrinks(cluster, bucket):
     nodes = [cluster.add_node(), cluster.add_node()]
     virtex = Virtex(f"{bucket}/{uuid.uuid4().hex}", {"RAY_ADDRESS": cluster.address})
     run = folder(virtex, "r")
+    other_job = Started([sys.executable, "-c", HOLD_ONE_CPU], virtex.env)
+    other_job.until(lambda: "held" in other_job.err)
     settings = "train.steps=100000", NO_ROUTINE_CHECKPOINTS, "cluster.workers=1-4"
     driver, starts = virtex.start(*RUN, "--name", run.name, *settings), Starts(run)
 
-    starts.next(driver.until, 2)
-    cluster.kill_node(nodes[1])
     starts.next(driver.until, 1)
     assert run.record().about["workers"] == 1
 
-    cluster.add_node()
+    reached = last_row(run)
+    other_job.kill()
     starts.next(driver.until, 2)
     assert run.record().about["workers"] == 2
-    assert last_checkpoint(run), "growing loses no step"
+    assert last_checkpoint(run) >= reached, "growing loses no step"
+
+    cluster.kill_node(nodes[1])
+    starts.next(driver.until, 1)
+    assert run.record().about["workers"] == 1
 
     reached = last_row(run)
     driver.process.terminate()
