@@ -54,9 +54,11 @@ def load_ahead(
 def _end_processes(items: Any) -> None:
     """Torch would end one that is stuck with SIGTERM, from which they are shielded."""
     if processes := getattr(items, "_workers", ()):
-        items._shutdown_workers()
-        for process in processes:
-            process.kill()
+        try:
+            items._shutdown_workers()
+        finally:  # its wait for them may be interrupted, and Python's exit would wait for ever
+            for process in processes:
+                process.kill()
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

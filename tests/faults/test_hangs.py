@@ -1,5 +1,6 @@
 """Hangs and lost loader processes with `--local`."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from pipeline.config import DataConfig
 from pipeline.runs.stopping import interruptible
 from pipeline.stages.compute import LocalCompute, WorkerLostError
 from pipeline.train.task import Evaluation
+from tests.support.command import wait_until
 from tests.support.tiny import conduct_tiny, tiny_batch, tiny_config, train_tiny
 
 TIMEOUT = 3
@@ -30,6 +32,7 @@ def test_a_loader_that_freezes_and_one_that_dies_cost_a_restart(run, tiny_weight
     result = conduct_tiny(run, batch, replace(IMPATIENT, data=DataConfig(loader_workers=1)))
     assert len(list(tmp_path.glob("met-*"))) == 2
     assert result["weights"] == tiny_weights
+    wait_until(lambda: not multiprocessing.active_children(), 60)
 
 
 def evaluated_with(run, evaluation):
