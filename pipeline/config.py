@@ -62,6 +62,9 @@ class ModelConfig:
     """Dropout in the embedding and the decoders."""
     init_std: Positive = 0.02
     """The deviation of a new textual head's weights. A narrow head learns sooner with more."""
+    contrast: NotNegative = 0.0
+    """With `bicaptioning` or `forward`, the weight of a further, contrastive loss between the
+    projected image and the caption's word embeddings. It adds no parameters."""
     imagenet_weights: str | None = None
     """The huggingface.co repository behind `--backbone imagenet`.
     Unset: `timm/BACKBONE.a1_in1k`, or `timm/BACKBONE.tv_in1k` for wide and ResNeXt ones."""
@@ -130,8 +133,8 @@ class TrainConfig:
     batch_size: Annotated[int, Interval(ge=1, le=2**20)] = 256
     """Images per step, over all workers."""
     device_batch_size: Count = 32
-    """The most images in one forward pass, and so in one BatchNorm batch.
-    A worker with more accumulates gradients."""
+    """The most images in one forward pass, and so in one BatchNorm batch. A worker with more
+    accumulates gradients. A contrastive loss compares one pass's images over all workers."""
     seed: Seed = 0
     """Decides the initial weights, the sample order, augmentation and dropout."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"

@@ -18,9 +18,9 @@ CATEGORIES = [[0], [1, 3], [0, 1, 2]]
 FEATURES = torch.randn(3, 512, 2, 2, generator=torch.Generator().manual_seed(0))
 
 
-def build(objective):
+def build(objective, **settings):
     torch.manual_seed(0)
-    config = ModelConfig("resnet18", objective=objective, width=128, depth=2)
+    config = ModelConfig("resnet18", objective=objective, width=128, depth=2, **settings)
     model = OBJECTIVES[objective](config, Vocabulary(20, 12, 4)).eval().requires_grad_(False)
     for weight in model.head.parameters():  # so that the directions differ, and biases count
         weight += 0.1 * torch.randn_like(weight)
@@ -96,6 +96,19 @@ def test_contrastive_is_the_mean_of_finding_the_caption_and_finding_the_image(bu
     logits = cosines / 0.07
     expected = -(logits.log_softmax(0).diag().mean() + logits.log_softmax(1).diag().mean()) / 2
     assert loss_of(model, bucketed) == pytest.approx(float(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize("bucketed", [False, True])
+def test_the_contrastive_term_pairs_projected_images_with_their_words_in_training_only(bucketed):
+    model = build("bicaptioning", contrast=0.5, dropout=0)
+    words = torch.stack([model.head.embedding.words.weight[c[:-1]].mean(0) for c in CAPTIONS])
+    images = model.head.project(FEATURES).mean(1)
+    logits = 10 * torch.cosine_similarity(images[:, None], words[None], dim=2)
+    pairs = -(logits.log_softmax(0).diag() + logits.log_softmax(1).diag()) / 2
+    term = 0.5 * np.average(pairs, weights=[len(caption) - 1 for caption in CAPTIONS])
+    without = loss_of(model, bucketed)
+    assert without == pytest.approx(loss_of(build("bicaptioning"), bucketed))
+    assert loss_of(model.train(), bucketed) == pytest.approx(without + term, rel=1e-5)
 
 
 def test_a_new_caption_shape_compiles_the_backbone_no_second_time():

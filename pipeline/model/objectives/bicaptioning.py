@@ -6,14 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.model.objectives.base import Example
+from pipeline.config import ModelConfig
+from pipeline.model.contrast import contrastive_losses
+from pipeline.model.objectives.base import Example, Vocabulary
 from pipeline.model.objectives.textual import TextualObjective
 from pipeline.model.packing import IGNORED, Layout, lay_out
+
+CONTRAST_SCALE = 10.0
 
 
 class Bicaptioning(TextualObjective):
     directions: tuple[str, ...] = ("forwards", "backwards")
     matches_captions = True
+
+    def __init__(self, model: ModelConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(model, vocabulary)
+        self.contrast, self.contrasts = model.contrast, model.contrast > 0
 
     def targets(self, examples: Sequence[Example], *, bucketed: bool = False) -> dict[str, Tensor]:
         # The last token predicts nothing, so it is no input.
@@ -28,7 +36,10 @@ class Bicaptioning(TextualObjective):
         return batch | {"count": torch.tensor(float(sum(lengths)))}
 
     def losses(self, features: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: rows.sum() for name, rows in self.token_losses(features, targets).items()}
+        losses = {name: rows.sum() for name, rows in self.token_losses(features, targets).items()}
+        if self.contrasts and self.training:  # so that val_loss compares with and without it
+            losses["contrast"] = self.contrast * self._contrast_with_words(features, targets)
+        return losses
 
     def match(self, features: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
         """The log-likelihood, summed over the directions."""
@@ -44,3 +55,11 @@ class Bicaptioning(TextualObjective):
             self.head.logits(torch.cat(rows)), expected, ignore_index=IGNORED, reduction="none"
         )
         return dict(zip(self.directions, losses.chunk(len(self.directions)), strict=True))
+
+    def _contrast_with_words(self, features: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
+        """Turns the projection towards the embeddings that the decoders must output."""
+        layout = Layout(targets["real"], targets["places"])
+        words = layout.sum(self.head.embedding.words(targets["forwards_inputs"]))
+        images = self.head.projection(features.mean((2, 3)))
+        pairs = contrastive_losses(images, words, CONTRAST_SCALE, targets)
+        return (pairs * layout.real.sum(1)).sum()  # every loss is divided by the tokens
