@@ -101,6 +101,8 @@ class DataConfig:
     """Longer captions are cut to this, boundary tokens included."""
     image_size: Pixels = 224
     """The side of the square that the backbone sees."""
+    early_scale: PositiveShare = 1.0
+    """The first 60% of pretraining's steps see images of this share of that side, 32 px at least."""
     eval_crop: PositiveShare = 1.0
     """The share of the short side that the centre crop of evaluation covers."""
     min_crop_area: PositiveShare = 0.2
@@ -120,6 +122,10 @@ class DataConfig:
     max_replaced: Share = 0.01
     """An image in another tool's tar that does not decode is replaced. The run stops once such
     images pass both 20 and this share of the images seen."""
+
+    def size_at(self, share_of_steps: float) -> int:
+        scale = self.early_scale if share_of_steps < 0.6 else 1
+        return max(32, round(scale * self.image_size))
 
 
 @dataclass(frozen=True)

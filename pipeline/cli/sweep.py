@@ -7,7 +7,14 @@ from pipeline.cli import options
 from pipeline.cli.printing import metrics_in_words, table
 from pipeline.tracking.address import how_to_open
 
-_HEADLINE = ("val_loss", "best_probe_mAP", "best_probe_top1", "voc07_mAP", "imagenet_top1")
+_HEADLINE = (
+    "val_loss",
+    "val_retrieval",
+    "best_probe_mAP",
+    "best_probe_top1",
+    "voc07_mAP",
+    "imagenet_top1",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -75,8 +75,10 @@ class Optimizer:
         self.scaler.update()
 
         if self.slow and (step + 1) % self.optim.lookahead_steps == 0:
-            torch._foreach_lerp_(self.slow, self.weights, self.optim.lookahead_alpha)
-            torch._foreach_copy_(self.weights, self.slow)
+            gaps = torch._foreach_sub(self.weights, self.slow)
+            torch._foreach_mul_(gaps, 1 - fused.found_inf)
+            torch._foreach_add_(self.slow, gaps, alpha=self.optim.lookahead_alpha)
+            torch._foreach_add_(self.weights, gaps, alpha=self.optim.lookahead_alpha - 1)
         return norm
 
 

@@ -1,6 +1,7 @@
 """Pretraining as a task for the loop: its model and its batches."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -23,9 +24,10 @@ from pipeline.train.world import World
 class Pretraining:
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, config: Config, world: World) -> None:
         self.corpus, self.tokenizer, self.config, self.world = corpus, tokenizer, config, world
+        self.steps = config.train.total_steps(len(corpus.train))
         self.train = TrainingReader(corpus.train, config)
         self.val = Reader(corpus.val, config.data)
-        torch.backends.cudnn.benchmark = True  # the images have one size
+        torch.backends.cudnn.benchmark = True  # the images have one size, or two
         torch.manual_seed(seed_for("weights", config.train.seed))
         vocabulary = Vocabulary(len(tokenizer), config.data.max_tokens, len(corpus.train.classes))
         self.model = objective_named(config.model.objective)(config.model, vocabulary)
@@ -35,7 +37,7 @@ class Pretraining:
         return Task(
             self.model,
             self.batch,
-            self.config.train.total_steps(len(self.corpus.train)),
+            self.steps,
             [
                 Evaluation(lambda _: self.validation.metrics(), self.config.train.eval_every),
                 *more_evaluations,
@@ -45,7 +47,8 @@ class Pretraining:
         )
 
     def batch(self, step: int, slots: range) -> Batch:
-        data, views, examples, replaced = self.config.data, [], [], 0
+        data = replace(self.config.data, image_size=self.config.data.size_at(step / self.steps))
+        views, examples, replaced = [], [], 0
         for pick, sample in self.train.samples(step, slots):
             random = generator("sample", self.config.train.seed, pick.epoch, pick.sample)
             views.append(random_view(sample.image, data, random))

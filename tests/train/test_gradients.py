@@ -72,12 +72,13 @@ def test_two_workers_give_the_gradient_of_the_whole_batch(tmp_path):
 def test_a_step_that_is_not_finite_leaves_no_trace(precision, spoilt):
     stepper, batches = stepper_and_batches("bicaptioning", World.alone(), 7, precision)
     stepper.model.train()
+    stepper.step(3, batches)  # so that Lookahead has something to pull back at the next step
     before = {name: tensor.clone() for name, tensor in stepper.tensors().items()}
     if spoilt == "gradient":
         stepper.model.head.output_bias.register_hook(lambda grad: grad * torch.nan)
     else:  # its gradient stays finite
         stepper.model.register_forward_hook(lambda *seen: {"loss": seen[2]["forwards"] + torch.inf})
-    stepper.step(0, batches)
+    stepper.step(4, batches)
     changed = {name for name, t in stepper.tensors().items() if not torch.equal(t, before[name])}
     assert changed == {"skipped_in_a_row"}
 

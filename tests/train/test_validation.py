@@ -61,3 +61,10 @@ def test_a_samples_view_and_caption_do_not_depend_on_its_rank(pretraining):
     parts = [pretraining().batch(11, slots) for slots in (range(3), range(3, 8))]
     for name in ("pixels", "jitter", "forwards_inputs", "backwards_targets"):
         assert torch.equal(torch.cat([part[name] for part in parts]), whole[name])
+
+
+def test_the_early_steps_see_smaller_images(pretraining):
+    growing = pretraining(**{"data.early_scale": 0.75, "train.steps": 10})
+    sides = [growing.batch(step, range(1))["pixels"].shape[1] for step in range(10)]
+    assert sides == [48] * 6 + [64] * 4
+    assert growing.validation.batch(range(1))["pixels"].shape[1] == 64

@@ -5,28 +5,35 @@ objective:
     fixed: {model.width: 2048}
     grid: &objectives
       model.objective: [bicaptioning, forward, masked_lm, token_classification, multilabel]
+  fast:
+    grid:
+      model.objective: [bicaptioning, forward, masked_lm, token_classification, contrastive]
   demo: {grid: *objectives}
   smoke: {grid: *objectives}
 
 backbone:
-  paper: {grid: {model.backbone: [resnet50, wide_resnet50_2, resnet101]}}
+  paper: &backbones {grid: {model.backbone: [resnet50, wide_resnet50_2, resnet101]}}
+  fast: *backbones
   demo: &small_backbones {grid: {model.backbone: [resnet18, resnet34]}}
   smoke: *small_backbones
 
 width:
   paper: {grid: {model.width: [512, 768, 1024, 2048]}}
+  fast: {grid: {model.width: [256, 512, 1024]}}
   demo: {grid: {model.width: [64, 128, 256]}}
   smoke: {grid: {model.width: [64, 128]}}
 
 depth:
-  paper: {grid: {model.depth: [1, 2, 3, 4]}}
+  paper: &depths {grid: {model.depth: [1, 2, 3, 4]}}
+  fast: *depths
   demo: {grid: {model.depth: [1, 2, 3]}}
   smoke: {grid: {model.depth: [1, 2]}}
 
 data-efficiency:
-  paper:
+  paper: &fractions
     grid: {data.fraction: [0.1, 0.2, 0.5, 1.0], data.captions_per_image: [1, 5]}
     supervised: [0.1, 0.2, 0.5, 1.0]
+  fast: *fractions
   demo:
     grid: {data.fraction: [0.1, 1.0], data.captions_per_image: [1, 5]}
     supervised: [0.1, 1.0]

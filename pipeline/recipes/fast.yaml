@@ -1,0 +1,19 @@
+# Ours, not the paper's: what learnt most per CPU second in a small study (docs/fast.md).
+#
+#   virtex pretrain --recipe fast --data DATASET probe.data=/data/VOCdevkit
+extends: paper
+
+# The study had H 128, a head rate of 0.003 and a deviation of 0.05. Both are scaled by 1/√H.
+model: {width: 512, contrast: 1, zero_init_residual: false, init_std: 0.025}
+data: {early_scale: 0.5}
+# A third of the 1,082 passes that `paper` makes over COCO.
+train: {epochs: 360, eval_every: 500, checkpoint_every: 500}
+probe: {every: 500}
+optim:
+  name: adamw
+  lr: 0.0015
+  backbone_lr: 0.0005
+  weight_decay: 0.05
+  clip_norm: 1
+  lookahead_steps: 0
+  warmup: 0.1
