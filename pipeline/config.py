@@ -102,7 +102,7 @@ class DataConfig:
     image_size: Pixels = 224
     """The side of the square that the backbone sees."""
     early_scale: PositiveShare = 1.0
-    """The first 60% of pretraining's steps see images of this share of that side, 32 px at least."""
+    """Pretraining's first 60% of steps see this share of that side, but at least 32 px."""
     eval_crop: PositiveShare = 1.0
     """The share of the short side that the centre crop of evaluation covers."""
     min_crop_area: PositiveShare = 0.2

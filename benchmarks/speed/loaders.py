@@ -2,6 +2,7 @@
 
 import io
 import random
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -26,7 +27,7 @@ def compare_loaders(workload: Workload, rounds: int) -> None:
             box = random_box(*image.size, data.min_crop_area, boxes)
             np.asarray(image.resize((data.image_size,) * 2, Image.Resampling.BILINEAR, box))
 
-    loaders = {
+    loaders: dict[str, Callable[[], object]] = {
         "ours": partial(next, workload.our_batches(workload.pretraining())(0)),
         "decode and crop only": bare,
         "baseline": partial(next, dataset.batches(BATCH)),

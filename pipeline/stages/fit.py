@@ -20,9 +20,10 @@ def require_batch_statistics(config: Config, placement: Placement) -> None:
     """BatchNorm cannot train on one value a channel."""
     train = config.train
     smallest = micro_batches(train.batch_size, train.device_batch_size, placement.workers, 0)[0]
-    if len(smallest) == 1 and config.data.image_size <= BACKBONE_STRIDE:
+    if len(smallest) == 1 and config.data.size_at(0) <= BACKBONE_STRIDE:
+        early = " with data.early_scale" if config.data.early_scale < 1 else ""
         raise UsageError(
-            f"data.image_size={config.data.image_size} and one image a forward pass leave "
+            f"data.image_size={config.data.image_size}{early} and one image a forward pass leave "
             "BatchNorm a single value. Raise it, or train.batch_size and train.device_batch_size."
         )
 

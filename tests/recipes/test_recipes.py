@@ -4,7 +4,9 @@ from pipeline.errors import UsageError
 from pipeline.recipes.files import BUILT_IN, read_recipe
 from pipeline.recipes.keys import PRETRAIN, TRANSFER_TASKS, defining, settings_of
 from pipeline.recipes.resolve import as_recipe, parse_overrides, resolve
+from pipeline.recipes.sweeps import read_sweep
 from pipeline.train.optimizer import lr_multiplier
+from tests.support.command import REPOSITORY
 
 
 @pytest.fixture
@@ -82,3 +84,25 @@ def test_operational_keys_are_no_part_of_a_runs_identity():
 
     assert identity() == identity("cluster.workers=4", "train.compile=true", "data.cache_gb=1")
     assert identity() != identity("train.precision=fp32")
+
+
+def test_fast_scales_its_schedule_to_a_third_of_the_papers_on_coco():
+    fast, paper = (resolve(read_recipe(name), {}).train for name in ("fast", "paper"))
+    assert fast.total_steps(118_287) == pytest.approx(paper.total_steps(118_287) / 3, rel=0.01)
+    assert fast.total_steps(25_600) == 10 * fast.total_steps(2560)
+
+
+def test_fast_is_the_studys_winner_at_full_size():
+    study = read_sweep(str(REPOSITORY / "benchmarks/fast_study.yaml"), "paper")
+    winner = next(trial for trial in study.trials if "data.early_scale" in trial)
+    studied, shipped = (
+        defining(settings_of(resolve(read_recipe(name), settings), PRETRAIN))
+        for name, settings in (("paper", study.fixed | winner), ("fast", {}))
+    )
+    assert {key for key in studied | shipped if studied.get(key) != shipped.get(key)} == {
+        *("model.backbone", "model.width", "data.image_size", "data.vocab_size"),
+        *("train.steps", "train.epochs", "train.batch_size", "model.init_std", "optim.lr"),
+    }
+    for key in ("model.init_std", "optim.lr"):
+        scale = (studied["model.width"] / shipped["model.width"]) ** 0.5
+        assert shipped[key] == pytest.approx(scale * studied[key])
