@@ -1,6 +1,6 @@
 """Convolutions as one matrix product, for the small grids of a backbone's last stages on a CPU.
 
-There oneDNN spends most of its time rearranging the weights: see docs/performance.md.
+There oneDNN's kernels fall far behind the matrix product: see docs/performance.md.
 """
 
 import functools
