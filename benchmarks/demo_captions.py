@@ -20,7 +20,8 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from pipeline.captioning.captioner import Caption, Search, load_captioner
+from pipeline.captioning.captioner import Caption, Search
+from pipeline.captioning.loading import load_captioner
 from pipeline.captioning.request import data_config_of
 from pipeline.config import DataConfig
 from pipeline.data.augment import centre_view

@@ -18,9 +18,10 @@ from pathlib import Path
 
 from pipeline.config import Config, TrainConfig
 from pipeline.data.shards.manifest import DatasetFolder, Shard, Split, StoredFile
-from pipeline.data.shards.reader import TrainingReader
 from pipeline.data.shards.subset import Subset
-from pipeline.storage import Location, checksum
+from pipeline.data.shards.training_reader import TrainingReader
+from pipeline.digests import checksum
+from pipeline.storage import Location
 
 SECONDS_TARGET, MEGABYTES_TARGET = 1.0, 200.0
 IMAGES_A_SHARD = 10_000

@@ -23,8 +23,8 @@ from pipeline import cli
 from pipeline.config import Config, DataConfig, TrainConfig
 from pipeline.data.order import share
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.reader import TrainingReader, require_cache_room
 from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.training_reader import TrainingReader, require_cache_room
 from pipeline.storage import Location
 
 TARGET = 1.5

@@ -25,8 +25,9 @@ from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
 from pipeline.runs.folder import RunFolder, all_runs
 from pipeline.storage import Location
-from pipeline.train.corpus import open_corpus, train_tokenizer
+from pipeline.train.corpus import open_corpus
 from pipeline.train.heap import keep_freed_memory
+from pipeline.train.vocabulary import train_tokenizer
 from pipeline.train.world import World
 
 WARM_STEPS = 10

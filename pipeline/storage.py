@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
-import math
 import os
 import posixpath
-import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +27,7 @@ from pipeline.errors import (
     writing,
 )
 from pipeline.retries import checking_an_address, patiently
+from pipeline.strict_json import to_json
 
 T = TypeVar("T")
 
@@ -295,48 +293,3 @@ def explained_access(location: Location, action: str) -> Iterator[None]:
         )
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise UsageError(f"Cannot {action} {location}: {reason}. {remedy}") from error
-
-
-def is_plain_name(name: str) -> bool:
-    """A name becomes a folder in storage, so it must not be a path or a pattern."""
-    return bool(re.fullmatch(r"\w[\w.+=,-]*", name)) and len(name.encode()) <= 128
-
-
-def require_plain_name(name: str, what: str) -> str:
-    if not is_plain_name(name):
-        raise UsageError(
-            f'"{name}" cannot be {what}. Use up to 128 letters, digits and . _ - + = , '
-            "starting with a letter or digit."
-        )
-    return name
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent)
-
-
-def json_lines(rows: Iterable[Any]) -> bytes:
-    return "".join(f"{to_json(row)}\n" for row in rows).encode()
-
-
-def checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def fingerprint(value: Any) -> str:
-    """A stable identity for anything that JSON can hold."""
-    return checksum(json.dumps(value, sort_keys=True).encode())[:16]

@@ -18,9 +18,10 @@ from benchmarks.speed.sides import Workload
 from benchmarks.speed.steps import Contender, Race, hardware
 from pipeline.config import Config, DataConfig, ModelConfig
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.train.corpus import open_corpus, train_tokenizer
+from pipeline.train.corpus import open_corpus
 from pipeline.train.heap import keep_freed_memory
 from pipeline.train.precision import choose_precision
+from pipeline.train.vocabulary import train_tokenizer
 from pipeline.train.world import World
 
 GPU_SECONDS = 460

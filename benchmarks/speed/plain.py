@@ -29,7 +29,10 @@ PaddedBatch = list[Tensor]
 class PlainModel(nn.Module):
     def __init__(self, model: ModelConfig, vocab_size: int, max_tokens: int) -> None:
         super().__init__()
-        resnet, width = torchvision.models.get_model(model.backbone), model.width
+        resnet = torchvision.models.get_model(
+            model.backbone, zero_init_residual=model.zero_init_residual
+        )
+        width = model.width
         self.backbone = nn.Sequential(*list(resnet.children())[:-2])
         self.projection = nn.Linear(resnet.fc.in_features, width)
         self.words = nn.Embedding(vocab_size, width)

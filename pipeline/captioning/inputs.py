@@ -63,12 +63,6 @@ def subset_inputs(subset: Subset, data: DataConfig) -> list[Input]:
     ]
 
 
-def own_batches(images: int, batch_size: int, world: World) -> list[range]:
-    """This rank's share of the batches, which do not depend on the number of ranks."""
-    batches = [range(images)[start : start + batch_size] for start in range(0, images, batch_size)]
-    return [batches[number] for number in world.share_of(len(batches))]
-
-
 def crops(
     inputs: Sequence[Input], batches: Sequence[range], data: DataConfig, world: World
 ) -> Iterator[list[Loaded]]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.captioning.batches import Unreadable, caption_each
-from pipeline.captioning.captioner import Search, load_captioner, require_captioner
+from pipeline.captioning.captioner import Search
 from pipeline.captioning.gallery import Gallery
 from pipeline.captioning.image_ids import ids_from_annotations, ids_from_names
-from pipeline.captioning.inputs import Input, crops, own_batches
+from pipeline.captioning.inputs import Input, crops
+from pipeline.captioning.loading import load_captioner, require_captioner
 from pipeline.config import DataConfig
 from pipeline.errors import UsageError
 from pipeline.progress import progress_bar
@@ -52,7 +53,7 @@ def caption_inputs(
     gallery = Gallery(request.attention, run.name) if request.attention else None
     world = World.alone()
     captioner = load_captioner(run, world.device)
-    batches = crops(inputs, own_batches(len(inputs), request.batch_size, world), data, world)
+    batches = crops(inputs, world.batches_of(len(inputs), request.batch_size), data, world)
     rows, unreadable = [], []
     with progress_bar("Captioning", len(inputs)) as advance:
         for each in caption_each(

@@ -17,7 +17,8 @@ from pipeline import __version__
 from pipeline.errors import PipelineError, UsageError, explained_exhaustion, without_secrets
 from pipeline.progress import log_to_stderr
 from pipeline.runs.stopping import interruptible
-from pipeline.storage import storage_root, to_json
+from pipeline.storage import storage_root
+from pipeline.strict_json import to_json
 
 COMMANDS = {
     "shard": "shard",

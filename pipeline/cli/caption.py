@@ -8,7 +8,8 @@ from pipeline.captioning import BATCH_SIZE
 from pipeline.cli import options
 from pipeline.config import CaptionConfig
 from pipeline.errors import UsageError
-from pipeline.storage import Location, explained_access, to_json
+from pipeline.storage import Location, explained_access
+from pipeline.strict_json import to_json
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,13 @@ import torch
 
 from pipeline.config import Config, ModelConfig
 from pipeline.data.seeds import seed_for
+from pipeline.digests import checksum
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.model.backbone import Backbone
 from pipeline.model.weight_files import BackboneWeights, backbone_weights, read_tensors
+from pipeline.plain_names import is_plain_name
 from pipeline.runs.folder import RunFolder, all_runs
-from pipeline.storage import Location, checksum, explained_access, is_plain_name
+from pipeline.storage import Location, explained_access
 
 _HUB_FILE = "model.safetensors"
 

@@ -47,6 +47,8 @@ class BackboneWeights:
 def read_tensors(content: bytes, file: Location) -> Tensors:
     """Safetensors, or what `torch.save` wrote. No code in the file is run."""
     stored: object
+    if file.name.endswith(".pkl") and b"stem.conv1.weight" in content:
+        raise _in_detectron2s_layout(file)
     try:
         if content[8:9] == b"{":
             description_of(content, file)
@@ -73,6 +75,8 @@ def read_tensors(content: bytes, file: Location) -> Tensors:
 
 def backbone_weights(tensors: Tensors, file: Location) -> BackboneWeights:
     """The ResNet among a file's tensors. Its architecture is read from their names and shapes."""
+    if any(name.endswith("stem.conv1.weight") for name in tensors):
+        raise _in_detectron2s_layout(file)
     prefix = next(start for start in _LAYOUTS if any(name.startswith(start) for name in tensors))
     own = {
         name.removeprefix(prefix): tensor
@@ -117,6 +121,13 @@ def require_finite(tensors: Tensors, file: Location) -> None:
         raise UsageError(
             f"{file} holds NaN or infinity in {first_few(broken)}. Give an earlier checkpoint."
         )
+
+
+def _in_detectron2s_layout(file: Location) -> UsageError:
+    return UsageError(
+        f"{file} holds weights for detectron2, which cannot be read as a backbone. Name the run "
+        "that it was exported from, or export that with --format torchvision."
+    )
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Reading a recipe: a built-in name, or a YAML file and the chain of recipes that it extends."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+# Outside comments and quotes, where YAML would take it for part of a key or a value.
+_NO_BREAK_SPACE = re.compile(rb"""^[^#"'\n]*\xc2\xa0""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,15 @@ class _NoRepeatsLoader(yaml.SafeLoader):
 
 
 def parse_yaml(file: Location, first_line: str = "extends: demo") -> dict[str, Any]:
+    text = file.read_bytes()
+    if pasted := _NO_BREAK_SPACE.search(text):
+        number = text.count(b"\n", 0, pasted.end()) + 1
+        raise UsageError(
+            f"{file} line {number} has a non-breaking space, as text pasted from a web page does. "
+            "Replace those with plain spaces."
+        )
     try:
-        content = yaml.load(file.read_bytes(), _NoRepeatsLoader)
+        content = yaml.load(text, _NoRepeatsLoader)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{file}{line}: {error.problem}. Mend the YAML there.") from error

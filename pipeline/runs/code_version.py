@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pipeline
-from pipeline.storage import file_checksum, fingerprint
+from pipeline.digests import file_checksum, fingerprint
 
 
 def code_version() -> str:

@@ -6,9 +6,12 @@ import json
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
+from pipeline.plain_names import is_plain_name, require_plain_name
 from pipeline.recipes.keys import defining
-from pipeline.storage import Location, fingerprint, is_plain_name, require_plain_name, to_json
+from pipeline.storage import Location
+from pipeline.strict_json import to_json
 
 FORMAT_VERSION = 1
 RESERVED_NAMES = ("random", "imagenet")

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.storage import Location, is_plain_name, require_plain_name
+from pipeline.plain_names import is_plain_name, require_plain_name
+from pipeline.storage import Location
 
 FORMAT_VERSION = 1
 

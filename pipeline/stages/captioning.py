@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from pipeline.captioning.batches import Captioned, caption_each
-from pipeline.captioning.captioner import (
-    Search,
+from pipeline.captioning.captioner import Search
+from pipeline.captioning.image_ids import ids_from_names
+from pipeline.captioning.inputs import Input, crops, subset_inputs
+from pipeline.captioning.loading import (
     can_generate,
     load_captioner,
     require_captioner,
     require_generating,
 )
-from pipeline.captioning.image_ids import ids_from_names
-from pipeline.captioning.inputs import Input, crops, own_batches, subset_inputs
 from pipeline.captioning.scores import caption_scores
 from pipeline.config import Config
 from pipeline.data.shards.manifest import DatasetFolder
@@ -25,7 +25,9 @@ from pipeline.progress import progress_bar
 from pipeline.recipes.keys import CAPTIONING
 from pipeline.runs.folder import Result, RunFolder
 from pipeline.stages.compute import Compute, Placement
-from pipeline.stages.conduct import Experiment, Work, about_backbone, conduct, stored_result
+from pipeline.stages.conduct import conduct
+from pipeline.stages.experiment import Experiment, about_backbone, stored_result
+from pipeline.stages.starts import Work
 from pipeline.train.corpus import open_corpus
 from pipeline.train.precision import choose_precision
 from pipeline.train.task import Outcome
@@ -119,7 +121,7 @@ def _own_captions(plan: CaptioningPlan, inputs: list[Input], world: World) -> di
     config = plan.experiment.config
     data = replace(plan.pretraining.config.data, loader_workers=config.data.loader_workers)
     captioner = load_captioner(plan.model_run, world.device)
-    own = own_batches(len(inputs), config.train.device_batch_size, world)
+    own = world.batches_of(len(inputs), config.train.device_batch_size)
     batches, captions = crops(inputs, own, data, world), {}
     with (
         choose_precision(config.train.precision, world.device).autocast(),

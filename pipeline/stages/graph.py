@@ -13,7 +13,7 @@ from pipeline.progress import log_to_stderr
 from pipeline.runs import stopping
 from pipeline.runs.folder import Result, RunFolder
 from pipeline.stages.compute import Compute
-from pipeline.stages.conduct import Experiment, stored_result
+from pipeline.stages.experiment import Experiment, stored_result
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from sentencepiece import SentencePieceProcessor
 
 from pipeline.config import Config
 from pipeline.data.tokenizer import EOS, MASK, SOS, UNKNOWN
+from pipeline.digests import checksum
 from pipeline.errors import UsageError
 from pipeline.model.authors_format import Imported, from_authors
 from pipeline.model.weight_files import read_tensors
@@ -14,8 +15,8 @@ from pipeline.model.weights import save_backbone, save_model
 from pipeline.recipes.keys import DEFAULTS, IMPORT, settings_of
 from pipeline.runs.folder import Result, named_run
 from pipeline.runs.lease import lease
-from pipeline.stages.conduct import Experiment, open_run, stored_result
-from pipeline.storage import Location, checksum, explained_access, require_writable
+from pipeline.stages.experiment import Experiment, open_run, stored_result
+from pipeline.storage import Location, explained_access, require_writable
 from pipeline.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)

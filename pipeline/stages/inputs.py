@@ -14,10 +14,11 @@ from pipeline.data.shards.mixture import parse_shares
 from pipeline.data.sources.coco import coco_splits
 from pipeline.data.sources.listing import SourceSplit
 from pipeline.data.sources.recognise import caption_splits
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
 from pipeline.stages.compute import Compute, LocalCompute
 from pipeline.stages.shard import shard
-from pipeline.storage import Location, fingerprint
+from pipeline.storage import Location
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from pipeline.config import Config
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.mixture import parse_shares
 from pipeline.data.tokenizer import Tokenizer
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
 from pipeline.model.objectives import objective_named
 from pipeline.model.weight_files import BackboneWeights
@@ -18,23 +19,18 @@ from pipeline.model.weights import save_backbone, save_model
 from pipeline.recipes.keys import PRETRAIN
 from pipeline.runs.folder import Result, RunFolder, named_run
 from pipeline.stages.compute import Compute, Placement
-from pipeline.stages.conduct import Experiment, Work, about_backbone, conduct
+from pipeline.stages.conduct import conduct
+from pipeline.stages.experiment import Experiment, about_backbone
 from pipeline.stages.fit import require_batch_statistics, require_cache
 from pipeline.stages.inputs import find_captions
+from pipeline.stages.starts import Work
 from pipeline.stages.warm_start import WarmStart, find_warm_start, start_from
-from pipeline.storage import Location, fingerprint, require_writable
-from pipeline.train.corpus import (
-    Corpus,
-    mixed_into,
-    open_corpus,
-    splits_used,
-    train_tokenizer,
-    training_split,
-    warn_of_lost_text,
-)
+from pipeline.storage import Location, require_writable
+from pipeline.train.corpus import Corpus, mixed_into, open_corpus, splits_used, training_split
 from pipeline.train.loop import train
 from pipeline.train.pretraining import Pretraining
 from pipeline.train.task import Outcome
+from pipeline.train.vocabulary import train_tokenizer, warn_of_lost_text
 from pipeline.train.world import World
 from pipeline.transfer.probe import ProbeData, open_probe
 

@@ -4,8 +4,10 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
+from pipeline.config import TrackingConfig
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError, explained_exhaustion
-from pipeline.storage import Location, explained_access, fingerprint
+from pipeline.storage import Location, explained_access
 from pipeline.tracking.report.annotation import AnnotationHours
 from pipeline.tracking.report.as_csv import as_csv
 from pipeline.tracking.report.as_html import as_html
@@ -13,8 +15,6 @@ from pipeline.tracking.report.as_markdown import as_markdown
 from pipeline.tracking.report.contents import compose
 from pipeline.tracking.report.runs import read_runs
 from pipeline.tracking.report.upload import log_report
-
-__all__ = ["AnnotationHours", "report"]
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def report(
     out: Location,
     *,
     only: Collection[str] | None = None,
-    experiment: str = "virtex",
+    experiment: str = TrackingConfig.experiment,
     hours: AnnotationHours = AnnotationHours(),  # noqa: B008 (it is frozen)
 ) -> dict[str, Any]:
     """Of the runs named in `only`, or of all. `mlflow_run_id` is None after an outage."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pipeline.config import Config
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
 from pipeline.model.backbone_sources import BackboneSource, find_backbone, run_backbone
 from pipeline.model.objectives import objective_named
@@ -20,7 +21,7 @@ from pipeline.stages.pretrain import plan_pretraining, run_pretraining
 from pipeline.stages.report import report
 from pipeline.stages.task_data import TaskData, open_task_data
 from pipeline.stages.transfer import plan_transfer, run_transfer
-from pipeline.storage import Location, fingerprint
+from pipeline.storage import Location
 
 log = logging.getLogger(__name__)
 

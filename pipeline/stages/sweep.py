@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
 from pipeline.recipes.files import Recipe
 from pipeline.recipes.keys import SWEEP, Settings
@@ -12,10 +13,10 @@ from pipeline.recipes.sweeps import Asha, Sweep
 from pipeline.runs.folder import Result, RunFolder, named_run
 from pipeline.runs.lease import lease
 from pipeline.stages.compute import Compute, LocalCompute
-from pipeline.stages.conduct import Experiment, open_run, stored_result
+from pipeline.stages.experiment import Experiment, open_run, stored_result
 from pipeline.stages.graph import CACHED, DONE, FAILED
 from pipeline.stages.trials import Trial, TrialPlan, plan_trials, trial_of
-from pipeline.storage import Location, fingerprint, require_writable
+from pipeline.storage import Location, require_writable
 from pipeline.tracking.tracker import Tracker
 
 LONGEST_NAME = 64
@@ -59,13 +60,10 @@ def sweep(
     with lease(run.location, f'sweep "{run.name}"'):
         open_run(experiment, run, 0, {"sweep": spec.label, "trials": len(trials)})
         tracker = Tracker(run)
-        try:
+        with tracker.ending_on_failure():
             # ASHA must see the finished trials' scores again, to judge the rest by them.
             replayed = [trial for trial in trials if spec.asha and trial not in unfinished]
             errors = run_trials(replayed + unfinished, spec.asha) if unfinished else {}
-        except BaseException as error:
-            tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
-            raise
         listed = _listed(trials, {trial.run.name: errors[trial.run.name] for trial in unfinished})
         failed = sum(trial["status"] == FAILED for trial in listed)
         result: Result = {"name": run.name, "task": SWEEP, "step": 0, "metrics": {}}

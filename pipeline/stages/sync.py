@@ -8,7 +8,7 @@ from pipeline.runs.folder import all_runs
 from pipeline.runs.lease import looks_held
 from pipeline.storage import Location, explained_access
 from pipeline.tracking.address import tracking_uri
-from pipeline.tracking.follower import brief
+from pipeline.tracking.client import brief
 from pipeline.tracking.mirror import Mirror
 
 log = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.subset import Subset
 from pipeline.data.sources.class_folders import class_folder_splits
 from pipeline.data.sources.inaturalist import inaturalist_splits
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
 from pipeline.model.backbone import Backbone
 from pipeline.recipes.keys import CLASSIFICATION_TASKS
@@ -20,7 +21,7 @@ from pipeline.runs.folder import RunFolder
 from pipeline.stages.compute import Compute, Placement
 from pipeline.stages.fit import require_batch_statistics, require_cache
 from pipeline.stages.shard import shard
-from pipeline.storage import Location, explained_access, fingerprint
+from pipeline.storage import Location, explained_access
 from pipeline.train.corpus import Corpus
 from pipeline.train.task import Outcome
 from pipeline.train.world import World

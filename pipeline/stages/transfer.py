@@ -13,8 +13,10 @@ from pipeline.model.weight_files import BackboneWeights
 from pipeline.model.weights import save_backbone
 from pipeline.runs.folder import Result, RunFolder, named_run
 from pipeline.stages.compute import Compute, Placement
-from pipeline.stages.conduct import Experiment, Work, about_backbone, conduct
+from pipeline.stages.conduct import conduct
+from pipeline.stages.experiment import Experiment, about_backbone
 from pipeline.stages.overlap import seen_in_pretraining
+from pipeline.stages.starts import Work
 from pipeline.stages.task_data import Measure, TaskData, open_task_data
 from pipeline.storage import Location, require_writable
 from pipeline.train.task import Outcome

@@ -66,3 +66,10 @@ def _create_database(file: Path, artifacts: str) -> None:
             draft.unlink(missing_ok=True)
             SqlAlchemyStore(f"sqlite:///{draft}", artifacts).engine.dispose()
             draft.replace(file)
+
+
+def brief(error: Exception) -> str:
+    """The root cause: MLflow wraps it in several long sentences."""
+    while isinstance(cause := error.__cause__ or error.__context__, Exception):
+        error = cause
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"

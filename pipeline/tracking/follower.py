@@ -16,7 +16,7 @@ from typing import Any
 from pipeline.progress import log_to_stderr
 from pipeline.runs.folder import RunFolder, seconds_between_visits
 from pipeline.storage import Location
-from pipeline.tracking.client import client_class
+from pipeline.tracking.client import brief, client_class
 from pipeline.tracking.mirror import Mirror
 
 log = logging.getLogger("pipeline.tracking")
@@ -60,13 +60,6 @@ def follow() -> None:
                 return
         with suppress(queue.Empty):
             ending = endings.get(timeout=max(SECONDS_BETWEEN_SENDS, seconds_between_visits(rows)))
-
-
-def brief(error: Exception) -> str:
-    """The root cause: MLflow wraps it in several long sentences."""
-    while isinstance(cause := error.__cause__ or error.__context__, Exception):
-        error = cause
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
 
 
 def _say(**message: str) -> None:

@@ -8,14 +8,15 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pipeline
 from pipeline.runs.folder import Result, RunFolder
 from pipeline.runs.stopping import shielding_children
-from pipeline.storage import to_json
+from pipeline.strict_json import to_json
 from pipeline.tracking.address import tracking_uri
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,14 @@ class Tracker:
         self._tell({"storage": [run.storage.base, run.storage.relative], "name": run.name})
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
+
+    @contextmanager
+    def ending_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.end("FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
 
     def end(self, status: str, result: Result | None = None) -> str | None:
         """Waits while MLflow keeps answering. Returns the run's id there, if it has one."""

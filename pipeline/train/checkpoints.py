@@ -10,8 +10,10 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from pipeline.digests import checksum, fingerprint
 from pipeline.errors import DamagedError, PipelineError
-from pipeline.storage import Location, checksum, fingerprint, to_json
+from pipeline.storage import Location
+from pipeline.strict_json import to_json
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from pipeline.runs.folder import Row, RunFolder, seconds_between_visits
-from pipeline.storage import to_json
+from pipeline.strict_json import to_json
 from pipeline.train.checkpoints import Checkpoint, Checkpoints
 
 

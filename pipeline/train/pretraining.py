@@ -9,7 +9,8 @@ from pipeline.config import Config
 from pipeline.data.augment import random_view, swap_sides
 from pipeline.data.pixels import stack_views
 from pipeline.data.seeds import generator, seed_for
-from pipeline.data.shards.reader import Reader, TrainingReader
+from pipeline.data.shards.reader import Reader
+from pipeline.data.shards.training_reader import TrainingReader
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.model.contrast import seating
 from pipeline.model.objectives import objective_named

@@ -49,6 +49,11 @@ class World:
     def share_of(self, total: int) -> range:
         return share(total, self.size, self.rank)
 
+    def batches_of(self, total: int, size: int) -> list[range]:
+        """This rank's share of the batches, which do not depend on the number of ranks."""
+        own = self.share_of(-(-total // size))
+        return [range(total)[number * size : (number + 1) * size] for number in own]
+
     def sum(self, tensor: Tensor) -> Tensor:
         """In place, on the device, within the step's timeout."""
         if self.size > 1:

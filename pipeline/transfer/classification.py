@@ -13,7 +13,8 @@ from pipeline.config import Config
 from pipeline.data.augment import centre_view, random_view
 from pipeline.data.pixels import network_input, stack_views
 from pipeline.data.seeds import generator, seed_for
-from pipeline.data.shards.reader import Reader, TrainingReader
+from pipeline.data.shards.reader import Reader
+from pipeline.data.shards.training_reader import TrainingReader
 from pipeline.model.backbone import Backbone
 from pipeline.runs.folder import RunFolder
 from pipeline.train.corpus import Corpus
@@ -77,8 +78,7 @@ def _accuracy(model: Classifier, reader: Reader, config: Config, world: World) -
         )
         return stack_views(views) | {"labels": torch.tensor(labels)}
 
-    own, size = world.share_of(len(reader.subset)), config.train.device_batch_size
-    chunks = [own[start : start + size] for start in range(0, len(own), size)]
+    chunks = world.batches_of(len(reader.subset), config.train.device_batch_size)
     precision = choose_precision(config.train.precision, world.device)
     sums = torch.zeros(3, dtype=torch.float64, device=world.device)
     for batch in load_ahead(build, chunks, world, config.data.loader_workers):

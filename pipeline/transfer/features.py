@@ -1,7 +1,6 @@
 """A frozen backbone's pooled, L2-normalised features of image files, shared out over the ranks."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from pipeline.config import Config
 from pipeline.data.augment import centre_view
 from pipeline.data.images import BadImageError, decode
 from pipeline.data.pixels import network_input, stack_views
+from pipeline.data.sources.files import read_each
 from pipeline.errors import UsageError
 from pipeline.model.backbone import Backbone
 from pipeline.storage import Location
@@ -18,27 +18,20 @@ from pipeline.train.loader import Batch, load_ahead, to_device
 from pipeline.train.precision import choose_precision
 from pipeline.train.world import World
 
-READS_AT_ONCE = 16
-
 
 def own_batches(files: Sequence[Location], config: Config, world: World) -> Iterator[Batch]:
-    """This rank's share of the files, as centre crops. The batches do not depend on the ranks."""
-    size = config.train.device_batch_size
-    starts = range(0, len(files), size)
+    """This rank's share of the files, as centre crops."""
 
-    def build(start: int) -> Batch:
-        group = files[start : start + size]
-        with ThreadPoolExecutor(1 if group[0].is_local else READS_AT_ONCE) as readers:
-            contents = list(readers.map(Location.read_bytes, group))
-        views = []
-        for file, content in zip(group, contents, strict=True):
+    def build(positions: range) -> Batch:
+        group, views = files[positions.start : positions.stop], []
+        for file, content in read_each(group[0], Location.read_bytes, group):
             try:
                 views.append(centre_view(decode(content), config.data))
             except BadImageError as error:
                 raise UsageError(f"{file}: {error}. Replace it or take it out.") from error
         return stack_views(views)
 
-    own = [starts[number] for number in world.share_of(len(starts))]
+    own = world.batches_of(len(files), config.train.device_batch_size)
     return load_ahead(build, own, world, config.data.loader_workers)
 
 

@@ -9,9 +9,10 @@ import numpy as np
 from pipeline.config import Config
 from pipeline.data.sources import voc
 from pipeline.data.sources.class_folders import class_folder_splits, has_class_folders
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
 from pipeline.model.backbone import Backbone
-from pipeline.storage import Location, fingerprint
+from pipeline.storage import Location
 from pipeline.train.task import Evaluation, Metrics
 from pipeline.train.world import World
 from pipeline.transfer.features import all_features, own_batches

@@ -11,11 +11,12 @@ import safetensors.numpy
 
 from pipeline.config import Config
 from pipeline.data.sources import voc
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
 from pipeline.model.backbone import Backbone
 from pipeline.progress import progress_bar
 from pipeline.runs.folder import RunFolder
-from pipeline.storage import Location, fingerprint
+from pipeline.storage import Location
 from pipeline.train.loader import Batch
 from pipeline.train.precision import choose_precision
 from pipeline.train.task import Outcome

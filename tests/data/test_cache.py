@@ -6,8 +6,9 @@ import pytest
 
 from pipeline.config import Config, DataConfig, TrainConfig
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.reader import Reader, TrainingReader, require_cache_room
+from pipeline.data.shards.reader import Reader
 from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.training_reader import TrainingReader, require_cache_room
 from pipeline.errors import PipelineError, UsageError
 from pipeline.storage import Location
 from tests.support.command import Virtex

@@ -10,10 +10,11 @@ import pytest
 from pipeline.config import DataConfig
 from pipeline.data.shards.cache import NodeCache
 from pipeline.data.shards.manifest import StoredFile
+from pipeline.digests import checksum
 from pipeline.errors import PipelineError, explained_exhaustion
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.lease import lease
-from pipeline.storage import Location, checksum
+from pipeline.storage import Location
 from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.loader import load_ahead
 from pipeline.train.world import World

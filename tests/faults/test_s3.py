@@ -11,10 +11,11 @@ from pipeline import retries
 from pipeline.config import DataConfig
 from pipeline.data.shards.cache import NodeCache
 from pipeline.data.shards.manifest import StoredFile
+from pipeline.digests import checksum
 from pipeline.errors import DamagedError
 from pipeline.retries import StorageDownError
 from pipeline.runs.folder import RunFolder
-from pipeline.storage import Location, checksum
+from pipeline.storage import Location
 from pipeline.train.checkpoints import Checkpoints
 from tests.support.command import Virtex
 from tests.support.proxy import FAULTS, proxy_for

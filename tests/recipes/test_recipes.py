@@ -64,6 +64,8 @@ def test_a_file_overrides_its_parent_and_the_command_line_the_file(recipe, encod
     [
         ("extends: smoke\ntrain: {steps: 1}\ntrain: {seed: 2}", 'line 3: "train" is given twice'),
         ("extends: smoke\ntrain:\n\tsteps: 1", "line 3"),
+        ("extends: smoke # a\xa0b\ntrain:\n\xa0\xa0steps: 1", "line 3 has a non-breaking space"),
+        ("extends:\xa0smoke", "line 1 has a non-breaking space"),
         ("extends: mine.yaml", "extends itself"),
         ("extends: smoke\nsteps: 4", 'Did you mean "train.steps"'),
         ("extends: smoke\ntrain: {steps: yes}", r"train\.steps in .*mine\.yaml cannot be true"),

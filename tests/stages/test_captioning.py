@@ -13,7 +13,7 @@ from pipeline.recipes.resolve import resolve
 from pipeline.runs.folder import RunFolder
 from pipeline.stages.captioning import can_caption, plan_captioning, run_captioning
 from pipeline.stages.compute import LocalCompute
-from pipeline.stages.conduct import Experiment
+from pipeline.stages.experiment import Experiment
 from pipeline.storage import Location
 
 

@@ -133,3 +133,10 @@ def test_a_backbone_is_not_exported_over_itself(pretrained):
         assert (
             "the backbone itself" in pretrained("export", name, own, "--format=torchvision").refusal
         )
+
+
+@pytest.mark.parametrize("name", ["out.pkl", "out.pth"])
+def test_weights_for_detectron2_are_refused_as_a_backbone_by_name(pretrained, tmp_path, name):
+    assert pretrained("export", "base", tmp_path / name, "--format=detectron2", "--json").json
+    again = pretrained("export", tmp_path / name, tmp_path / "back.pth", "--format=torchvision")
+    assert "holds weights for detectron2" in again.refusal

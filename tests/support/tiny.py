@@ -8,7 +8,9 @@ from torch import nn
 from pipeline.config import Config, OptimConfig, TrainConfig
 from pipeline.runs.stopping import interruptible
 from pipeline.stages.compute import LocalCompute
-from pipeline.stages.conduct import Experiment, Work, conduct
+from pipeline.stages.conduct import conduct
+from pipeline.stages.experiment import Experiment
+from pipeline.stages.starts import Work
 from pipeline.train.loop import train
 from pipeline.train.task import Outcome, Task
 from pipeline.train.world import World

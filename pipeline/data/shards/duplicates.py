@@ -6,8 +6,8 @@ from typing import Any
 
 from pipeline.data.shards.plans import Plan
 from pipeline.data.spill import Spill
+from pipeline.digests import checksum
 from pipeline.progress import progress_bar
-from pipeline.storage import checksum
 
 ParallelMap = Callable[[Callable[[Plan], Any], Iterable[Plan]], Iterable[Any]]
 

@@ -14,8 +14,9 @@ from pipeline.data.shards.screening import NameList, screen
 from pipeline.data.shards.unpacking import UnpackingError, is_gzipped, on_disk, unpack
 from pipeline.data.sources.listing import Reject, Sample
 from pipeline.data.sources.tar_samples import Member, not_whole, tar_samples
+from pipeline.digests import file_checksum
 from pipeline.errors import UsageError
-from pipeline.storage import Location, file_checksum
+from pipeline.storage import Location
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from pipeline.data.shards.tars import ShardPlan
 from pipeline.data.sources.listing import Entry, Listing, Sample, SourceSplit, TarListing
 from pipeline.data.sources.names import tidy
 from pipeline.data.spill import Spill
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
-from pipeline.storage import Location, fingerprint
+from pipeline.storage import Location
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pipeline.errors import UsageError, did_you_mean, first_few
-from pipeline.storage import Location, is_plain_name, require_plain_name
+from pipeline.plain_names import is_plain_name, require_plain_name
+from pipeline.storage import Location
 
 FORMAT_VERSION = 2
 MOST_SHARDS_IN_VERSION_1 = 10_000

@@ -12,7 +12,8 @@ from pipeline.data.images import BadImageError, dimensions
 from pipeline.data.shards.manifest import FORMAT_VERSION, DatasetFolder, Shard, StoredFile
 from pipeline.data.shards.screening import Filters
 from pipeline.data.sources.listing import Reject, Sample
-from pipeline.storage import checksum, fingerprint, json_lines
+from pipeline.digests import checksum, fingerprint
+from pipeline.strict_json import json_lines
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -15,11 +14,12 @@ from pipeline.data.seeds import generator
 from pipeline.data.shards.cache import damaged
 from pipeline.data.shards.manifest import DatasetFolder, Shard, Split, collector_paused
 from pipeline.data.shards.unpacking import Gzipped
-from pipeline.storage import Location, checksum
+from pipeline.data.sources.files import read_each
+from pipeline.digests import checksum
+from pipeline.storage import Location
 
 HOLD_OUT_SHARE = 0.02
 MOST_HELD_OUT = 5000
-INDEXES_AT_ONCE = 16
 
 IndexRow = dict[str, Any]
 
@@ -121,10 +121,7 @@ class Subset:
             content = file.read_bytes() if file.is_file() else b""
             return checked_index(content, part.shard, self.folder).splitlines()
 
-        with ThreadPoolExecutor(INDEXES_AT_ONCE) as readers:
-            for start in range(0, len(self.parts), INDEXES_AT_ONCE):
-                group = self.parts[start : start + INDEXES_AT_ONCE]
-                yield from zip(group, readers.map(read, group), strict=True)
+        return read_each(self.folder, read, self.parts)
 
 
 def checked_index(content: bytes, shard: Shard, folder: Location) -> bytes:

@@ -15,7 +15,8 @@ from pipeline.data.shards.plans import Plan, Receipt, index_row
 from pipeline.data.sources.files import read_each
 from pipeline.data.sources.listing import Reject, Sample
 from pipeline.data.sources.names import places_of
-from pipeline.storage import Location, file_checksum
+from pipeline.digests import file_checksum
+from pipeline.storage import Location
 
 Storable = tuple[bytes, str]
 """An image's bytes, and the extension of their type."""

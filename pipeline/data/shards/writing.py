@@ -10,8 +10,8 @@ from pipeline.data.shards.plans import carry_out
 from pipeline.data.shards.rejects import write_rejects
 from pipeline.data.sources.listing import SourceSplit, TarListing
 from pipeline.errors import UsageError
+from pipeline.plain_names import require_plain_name
 from pipeline.progress import progress_bar
-from pipeline.storage import require_plain_name
 
 
 def unwritten(

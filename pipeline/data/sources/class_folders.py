@@ -5,8 +5,9 @@ from functools import partial
 from pipeline.data.images import IMAGE_SUFFIXES
 from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample
 from pipeline.data.sources.names import is_litter, tidy
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError, first_few
-from pipeline.storage import Location, explained_access, fingerprint
+from pipeline.storage import Location, explained_access
 
 
 def has_class_folders(root: Location) -> bool:

@@ -10,8 +10,9 @@ from itertools import islice
 from typing import TypeVar
 
 from pipeline.data.sources.names import is_litter
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
-from pipeline.storage import Location, explained_access, fingerprint
+from pipeline.storage import Location, explained_access
 
 READS_AT_ONCE = 32
 MAX_LINE_CHARACTERS = 10_000_000

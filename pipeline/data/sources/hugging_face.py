@@ -12,8 +12,9 @@ from pipeline.data.sources.names import is_image_name, loose
 from pipeline.data.sources.rows import entries_of
 from pipeline.data.sources.tables import table_rows
 from pipeline.data.spill import Spill
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
-from pipeline.storage import Location, fingerprint
+from pipeline.storage import Location
 
 
 def is_metadata(path: str) -> bool:

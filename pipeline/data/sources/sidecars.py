@@ -8,7 +8,8 @@ from pipeline.data.sources.files import read_each, visible_files
 from pipeline.data.sources.listing import Entry, FileSplit, Listing, Reject, Sample, captioned
 from pipeline.data.sources.names import is_image_name, tidy
 from pipeline.data.spill import Spill
-from pipeline.storage import Location, fingerprint
+from pipeline.digests import fingerprint
+from pipeline.storage import Location
 
 MAX_TEXT_BYTES = 1_000_000
 

@@ -13,8 +13,9 @@ from pipeline.data.sources.image_folder import image_folder, no_images
 from pipeline.data.sources.listing import FileSplit, Listing, Sample
 from pipeline.data.sources.records import json_rows, parquet_rows
 from pipeline.data.sources.rows import Row, entries_of
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError
-from pipeline.storage import Location, fingerprint
+from pipeline.storage import Location
 
 LOOKED_UP_ENTRIES = 2000
 

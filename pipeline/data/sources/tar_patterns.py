@@ -12,8 +12,9 @@ from braceexpand import braceexpand
 from pipeline.data.sources.files import read_each
 from pipeline.data.sources.listing import SourceSplit, TarListing
 from pipeline.data.sources.names import is_litter
+from pipeline.digests import fingerprint
 from pipeline.errors import UsageError, without_secrets
-from pipeline.storage import Location, explained_access, fingerprint
+from pipeline.storage import Location, explained_access
 
 MAX_TARS = 1_000_000
 

@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 
 from pipeline.data.sources.files import read_each, text_lines
 from pipeline.data.sources.names import loose
+from pipeline.digests import checksum, fingerprint
 from pipeline.errors import UsageError, first_few
-from pipeline.storage import Location, checksum, explained_access, fingerprint
+from pipeline.storage import Location, explained_access
 
 CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),

@@ -95,7 +95,7 @@ def _column(run: Run) -> Column:
         return Column(label, detail=str(model_of(run.source.record.settings)))
     details = [(run.source or run).record.settings.get("model.backbone"), _initialisation(run)]
     if run.source:
-        details.append(f"from {run.source.task}")
+        details.append("supervised" if run.source.sweep else f"from {run.source.task}")
     elif run.about.get("backbone_kind") not in _BASELINES:
         details.append(identity[:8])  # one path or name may have held several sets of weights
     return Column(label, detail=", ".join(map(str, filter(None, details))))

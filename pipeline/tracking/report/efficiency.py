@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pipeline.digests import fingerprint
 from pipeline.recipes.keys import PRETRAIN
-from pipeline.storage import fingerprint
 from pipeline.tracking.report.annotation import AnnotationHours, hours_behind
 from pipeline.tracking.report.document import (
     MARK,

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.errors import PipelineError
+from pipeline.plain_names import is_plain_name
 from pipeline.runs.folder import Result, Row, RunFolder, RunRecord, all_runs
 from pipeline.runs.lease import looks_held
-from pipeline.storage import Location, is_plain_name
+from pipeline.storage import Location
 
 _DAMAGE = (PipelineError, ValueError, KeyError, TypeError, AttributeError, PermissionError)
 _READERS = 16  # object storage answers slowly, but many requests at once

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from pipeline.digests import fingerprint
 from pipeline.recipes.keys import DEFAULTS, Settings, defining
-from pipeline.storage import fingerprint
 from pipeline.tracking.report.comparability import caveats
 from pipeline.tracking.report.document import Cell, counted
 from pipeline.tracking.report.runs import Run, number

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from pipeline.storage import Location
 from pipeline.tracking.address import is_server, tracking_uri
-from pipeline.tracking.client import client_class, connect, experiment_id
-from pipeline.tracking.follower import brief
+from pipeline.tracking.client import brief, client_class, connect, experiment_id
 
 log = logging.getLogger(__name__)
 

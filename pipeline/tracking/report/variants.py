@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from pipeline.digests import fingerprint
 from pipeline.recipes.keys import PRETRAIN, Settings
-from pipeline.storage import fingerprint
 from pipeline.tracking.report.document import Cell, Column
 from pipeline.tracking.report.published import PROBES
 from pipeline.tracking.report.runs import Run

@@ -36,9 +36,10 @@ class Finetuning:
         run: RunFolder,
         world: World,
     ) -> None:
-        if config.train.compile and world.leads:
-            log.warning("train.compile has no effect on %s, whose shapes change each step.", task)
-        self.config = replace(config, train=replace(config.train, compile=False))
+        if config.train.compiles and world.leads:
+            key = "train.cuda_graphs" if config.train.cuda_graphs else "train.compile"
+            log.warning("%s has no effect on %s, whose shapes change each step.", key, task)
+        self.config = replace(config, train=replace(config.train, compile=False, cuda_graphs=False))
         self.task, self.backbone, self.run, self.world = task, backbone, run, world
         cfg = detector_settings(
             task,

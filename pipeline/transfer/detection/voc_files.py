@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from pipeline.data.sources import voc
-from pipeline.storage import Location, fingerprint
+from pipeline.digests import fingerprint
+from pipeline.storage import Location
 from pipeline.transfer.detection.dataset import Dataset, Record, Split, Thing, trainable
 
 

@@ -6,8 +6,9 @@ import pytest
 
 from pipeline.data.shards import manifest
 from pipeline.data.shards.foreign import IndexPlan
+from pipeline.digests import checksum
 from pipeline.errors import PipelineError
-from pipeline.storage import Location, checksum
+from pipeline.storage import Location
 from tests.support.command import Virtex
 from tests.support.sources import Sharding, pairs, picture, write_files, write_tar
 

@@ -11,7 +11,8 @@ from pipeline.recipes.keys import settings_of
 from pipeline.recipes.resolve import resolve
 from pipeline.runs.folder import RunFolder, RunRecord
 from pipeline.stages.report import report
-from pipeline.storage import Location, json_lines
+from pipeline.storage import Location
+from pipeline.strict_json import json_lines
 
 REAL_SIZES = {
     "pretrain": (118_287, 5_000),

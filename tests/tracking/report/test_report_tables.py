@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from pipeline.stages.report import AnnotationHours
+from pipeline.tracking.report.annotation import AnnotationHours
 from pipeline.tracking.report.scores import TASKS
 
 OURS = {"source": "measured"}
@@ -51,6 +51,14 @@ def test_published_figures_have_their_own_labelled_columns(store):
     assert store.value("Backbones", "VOC07", "supervised", source="secondary source") == 87.6
     assert "| Paper: VirTex (resnet50" in store.text("md")
     assert "| Secondary sources: ImageNet-supervised |" in store.text("md")
+
+
+def test_a_supervised_baseline_is_not_named_after_the_task_that_trains_it(store):
+    store.sweep("d", "data-efficiency", trials=1)
+    trial = store.trial("d", "labels", {"data.fraction": 0.5}, task="inaturalist")
+    store.measure("boxes", "coco", trial, {"box_AP": 30.0})
+    store.report()
+    assert store.value("Backbones", "box AP", "resnet50, supervised)", **OURS) == 30
 
 
 def test_unlike_runs_of_one_backbone_get_a_row_each_and_seeds_share_one(store):

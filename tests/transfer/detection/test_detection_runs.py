@@ -61,6 +61,11 @@ def test_every_stage_of_the_backbone_is_fine_tuned(finetuned, configured, coco, 
     )
 
 
+def test_cuda_graphs_do_not_compile_a_detector(finetuned, coco, monkeypatch):
+    monkeypatch.setattr(torch, "compile", None)
+    assert finetuned("coco", coco, "train.cuda_graphs=true")[0].step == 2
+
+
 def test_the_supervised_lvis_baseline_keeps_its_batch_norm(finetuned, configured, coco):
     _, backbone, run = finetuned("lvis", coco, "optim.lr=0.001", supervised=True)
     before = initial(run, configured("lvis"))
