@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from pipeline.runs.folder import RunFolder
+from pipeline.storage import Location
 from tests.support import servers
 from tests.support.command import Virtex
 from tests.support.runs import RUN, folder
+from tests.support.sources import Sharding
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -63,9 +66,30 @@ def real_data():
 
 
 @pytest.fixture
+def real_lvis(real_data, tmp_path):
+    """A root for the real sample. It has no training file, so it trains on val."""
+    (root := tmp_path / "lvis").mkdir()
+    for split in ("train", "val"):
+        (root / f"lvis_v0.5_{split}.json").symlink_to(real_data("lvis") / "lvis_v0.5_val.json")
+        (root / f"{split}2017").symlink_to(real_data("coco") / f"{split}2017")
+    return root
+
+
+@pytest.fixture
 def virtex(tmp_path):
     """The command, on an empty storage."""
     return Virtex(tmp_path / "store")
+
+
+@pytest.fixture
+def shard(virtex, tmp_path, monkeypatch):
+    monkeypatch.setenv("VIRTEX_CACHE", str(tmp_path / "cache"))
+    return Sharding(virtex)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return RunFolder(Location.parse(tmp_path), "run")
 
 
 @pytest.fixture(scope="session")
@@ -88,7 +112,6 @@ def undisturbed(tmp_path_factory):
 def scenes(tmp_path_factory):
     """`scenes("voc", 40)` is the root of so many generated scenes in that layout."""
     from pipeline.data.scenes.layouts import generate
-    from pipeline.storage import Location
 
     storage = Location.parse(tmp_path_factory.mktemp("scenes"))
     return lambda layout, count: Path(generate(storage, layout, count).path)

@@ -7,12 +7,9 @@ from pipeline.model.objectives import OBJECTIVES
 from pipeline.recipes.keys import DEFAULTS
 from pipeline.recipes.sweeps import read_sweep
 from tests.support.command import REPOSITORY
+from tests.support.pages import first_block
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-
-
-def first_block(page, language):
-    return (REPOSITORY / "docs" / page).read_text().split(f"```{language}\n")[1].split("```")[0]
 
 
 def test_the_settings_page_is_current_and_describes_every_key():

@@ -16,7 +16,7 @@ from pipeline.storage import Location
 from pipeline.train.step import Stepper
 from pipeline.train.task import Task
 from pipeline.train.world import World
-from tests.captioning.oracle import Oracle
+from tests.support.oracle import Oracle
 
 
 @pytest.fixture(scope="module")

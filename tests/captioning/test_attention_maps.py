@@ -13,7 +13,7 @@ from pipeline.data.pixels import network_input
 from pipeline.data.tokenizer import SOS
 from pipeline.model.authors_format import from_authors
 from pipeline.storage import Location
-from tests.captioning.checkpoints import POSITIONS, authors_model, scene_tokenizer
+from tests.support.authors import POSITIONS, authors_model, scene_tokenizer
 
 
 @torch.no_grad()

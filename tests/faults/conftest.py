@@ -5,11 +5,6 @@ from pipeline.storage import Location
 from tests.support.tiny import train_tiny
 
 
-@pytest.fixture
-def run(tmp_path):
-    return RunFolder(Location.parse(tmp_path), "run")
-
-
 @pytest.fixture(scope="session")
 def tiny_weights(tmp_path_factory):
     """Of an undisturbed `train_tiny`."""

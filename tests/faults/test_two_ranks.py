@@ -2,19 +2,15 @@
 
 import json
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from pipeline.errors import PipelineError
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import Location
 from pipeline.train.checkpoints import Checkpoints
-from pipeline.train.world import World
-from tests.support.command import REPOSITORY
+from tests.support.ranks import as_a_rank, run_two_ranks
 from tests.support.tiny import BATCH_SIZE, tiny_batch, tiny_config, train_tiny
 
 KEEP_ALL = tiny_config(checkpoint_every=1, keep_checkpoints=100)
@@ -73,13 +69,7 @@ def two(tmp_path_factory):
     folder, seen = tmp_path_factory.mktemp("two"), []
     with pytest.raises(PipelineError):
         train_tiny(RunFolder(Location.parse(folder), "resized"), noting(seen, until=7))
-    command = [sys.executable, "-m", "tests.faults.test_two_ranks", folder]
-    ranks = [subprocess.Popen([*command, rank], cwd=REPOSITORY) for rank in "01"]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks("tests.faults.test_two_ranks", folder)
     return Location.parse(folder), seen, [json.loads((folder / r).read_text()) for r in "01"]
 
 
@@ -132,9 +122,6 @@ def test_one_then_two_then_one_worker_see_each_batch_once(two):
 
 
 if __name__ == "__main__":
-    meeting, own = Location.parse(sys.argv[1]), sys.argv[2]
-    dist.init_process_group("gloo", f"file://{meeting / 'meeting'}", rank=int(own), world_size=2)
-    joined = World.joined(torch.device("cpu"), 2, "node")
-    (meeting / own).write_json(scenarios(meeting, joined))
-    joined.gather(None)
-    dist.destroy_process_group()
+    with as_a_rank() as (shared, joined):
+        storage = Location.parse(shared)
+        (storage / str(joined.rank)).write_json(scenarios(storage, joined))

@@ -14,7 +14,7 @@ from pipeline.captioning import caption_images
 from pipeline.data.scenes.drawing import scene
 from pipeline.errors import UsageError
 from pipeline.storage import Location
-from tests.captioning.checkpoints import import_random
+from tests.support.authors import import_random
 from tests.support.command import REPOSITORY, Virtex
 
 NAMES = ["000000000007.jpg", "COCO_val2014_000000000042.jpg", "a dog.JPG", "more/b.jpeg", "z.jpg"]

@@ -7,6 +7,7 @@ import pytest
 from pipeline.data.scenes.drawing import scene
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.errors import UsageError
+from pipeline.model.objectives import OBJECTIVES
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.keys import PRETRAIN
 from pipeline.recipes.resolve import resolve
@@ -80,5 +81,5 @@ def test_a_run_that_only_has_the_planned_name_is_refused(pretrained):
 
 
 def test_only_autoregressive_objectives_can_caption():
-    names = ("bicaptioning", "forward", "masked_lm", "token_classification", "multilabel")
-    assert [n for n in names if can_caption(smoke(model_objective=n))] == list(names[:2])
+    able = {name for name in OBJECTIVES if can_caption(smoke(model_objective=name))}
+    assert able == {"bicaptioning", "forward"}

@@ -8,7 +8,7 @@ from pipeline import load_backbone
 from pipeline.model.weights import load_model
 from pipeline.runs.folder import RunFolder
 from pipeline.storage import Location
-from tests.captioning.checkpoints import (
+from tests.support.authors import (
     POSITIONS,
     WIDTH,
     authors_model,
@@ -16,7 +16,7 @@ from tests.captioning.checkpoints import (
     save_checkpoint,
     scene_tokenizer,
 )
-from tests.captioning.oracle import Oracle
+from tests.support.oracle import Oracle
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,6 @@ import shutil
 
 import pytest
 
-from pipeline.errors import UsageError
-from pipeline.stages.compute import LocalCompute
-
 IDS = {"0001.jpg": 2, "0002.jpg": 1, "dog.jpg": "x"}
 
 
@@ -42,14 +39,3 @@ def test_fine_tuning_says_what_text_is_lost(pretrained, annotations):
     assert "100% of the captions have characters that the tokenizer lacks" in finished.err
     assert "100% of the captions are cut" in finished.err
     assert set(finished.json["metrics"]) == {"loss", "val_loss"}, "one image cannot be shuffled"
-
-
-def test_an_objective_that_reads_no_caption_does_not_warn_of_cut_ones(virtex, monkeypatch):
-    def stop(*arguments):
-        raise UsageError("The checks before training are over.")
-
-    monkeypatch.setattr(LocalCompute, "train", stop)
-    for objective, warns in (("forward", True), ("multilabel", False)):
-        settings = f"model.objective={objective}", "data.max_tokens=3"
-        said = virtex("pretrain", "--recipe", "smoke", "--local", *settings).refusal
-        assert "checks before training" in said and ("are cut" in said) == warns

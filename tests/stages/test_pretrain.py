@@ -5,13 +5,12 @@ import safetensors.torch
 import torch
 import torchvision
 
+from pipeline.errors import UsageError
+from pipeline.stages.compute import LocalCompute
+from tests.support.runs import folder
+
 SMOKE = "pretrain", "--recipe", "smoke", "--local", "--json"
 FROZEN = "train.steps=1", "optim.lr=0", "optim.backbone_lr=0"
-
-
-def rows(virtex, name):
-    lines = (virtex.storage / "runs" / name / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines]
 
 
 def weights(virtex, name, file):
@@ -27,8 +26,8 @@ def test_a_repeat_returns_the_result_and_the_stored_config_is_a_recipe(pretraine
     assert pretrained("pretrain", "--recipe", recipe, "--name", "base", "--json").json == stored
 
 
-def test_the_paper_recipe_trains_on_real_coco_and_torchvision_loads_it(virtex, real_data):
-    assert virtex("shard", real_data("coco"), "--name", "d", "--split", "train", "--local")
+def test_the_paper_recipe_trains_on_real_coco_and_torchvision_loads_it(virtex, shard, real_data):
+    assert shard(real_data("coco"), "--split", "train").status == 0
     short = "train.steps=2", "train.batch_size=2", "caption.previews=0"
     finished = virtex("pretrain", "--recipe", "paper", "--data", "d", "--local", "--json", *short)
     assert (finished.json["train_images"], finished.json["eval_images"]) == (127, 3)
@@ -42,7 +41,7 @@ def test_the_paper_recipe_trains_on_real_coco_and_torchvision_loads_it(virtex, r
 def test_the_best_probe_picks_the_backbone(virtex, scenes, layout, metric):
     probe = f"probe.data={scenes(layout, 40)}", "probe.every=2", "train.steps=6", "svm.costs=1"
     result = virtex(*SMOKE, "--name", "r", *probe).json
-    scores = {row["step"]: row[metric] for row in rows(virtex, "r") if metric in row}
+    scores = {row["step"]: row[metric] for row in folder(virtex, "r").rows() if metric in row}
     best = max(scores, key=scores.get)
     assert list(scores) == [2, 4, 6]
     assert (result["backbone_step"], result["metrics"][f"best_{metric}"]) == (best, scores[best])
@@ -108,3 +107,14 @@ def test_unwritable_storage_is_refused(virtex):
 def test_a_missing_bucket_is_refused(virtex, bucket):
     virtex.storage = "s3://no-such-bucket/store"
     assert "bucket exists" in virtex(*SMOKE).refusal
+
+
+def test_an_objective_that_reads_no_caption_does_not_warn_of_cut_ones(virtex, monkeypatch):
+    def stop(*arguments):
+        raise UsageError("The checks before training are over.")
+
+    monkeypatch.setattr(LocalCompute, "train", stop)
+    for objective, warns in (("forward", True), ("multilabel", False)):
+        settings = f"model.objective={objective}", "data.max_tokens=3"
+        said = virtex("pretrain", "--recipe", "smoke", "--local", *settings).refusal
+        assert "checks before training" in said and ("are cut" in said) == warns

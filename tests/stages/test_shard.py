@@ -16,11 +16,6 @@ def coco(scenes, tmp_path):
     return shutil.copytree(scenes("coco", 64), tmp_path / "coco")
 
 
-@pytest.fixture
-def shard(virtex):
-    return lambda *arguments: virtex("shard", *arguments, "--name", "d", "--local", "--json")
-
-
 def samples(virtex, split="train"):
     paths = sorted(map(str, (virtex.storage / "datasets/d").glob(f"{split}-*.tar")))
     return list(webdataset.WebDataset(paths, shardshuffle=False))

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from pipeline.stages import pretrain
-from tests.support.command import REPOSITORY, Virtex
+from tests.support.command import Virtex
+from tests.support.pages import first_block
 
 pytest.importorskip("detectron2")
 
@@ -113,16 +114,9 @@ def test_the_demo_goes_from_nothing_to_a_report(virtex):
 
 
 @pytest.mark.slow
-def test_the_documented_recipe_runs_on_real_data(virtex, real_data, tmp_path):
-    lvis = tmp_path / "lvis"  # the sample has only a validation file
-    lvis.mkdir()
-    for split in ("train", "val"):
-        (lvis / f"lvis_v0.5_{split}.json").symlink_to(next(real_data("lvis").glob("*val.json")))
-        (lvis / f"{split}2017").symlink_to(real_data("coco") / f"{split}2017")
-    recipe = (REPOSITORY / "docs/study.md").read_text().split("```yaml\n")[1].split("```")[0]
-    recipe = recipe.replace("extends: paper", "extends: smoke").replace(
-        "s3://bucket/lvis", str(lvis)
-    )
+def test_the_documented_recipe_runs_on_real_data(virtex, real_data, real_lvis, tmp_path):
+    recipe = first_block("study.md", "yaml").replace("extends: paper", "extends: smoke")
+    recipe = recipe.replace("s3://bucket/lvis", str(real_lvis))
     (tmp_path / "study.yaml").write_text(recipe.replace("s3://bucket", str(real_data("."))))
     result = virtex.start("run", "--recipe", tmp_path / "study.yaml", "--json").finish(1800).json
     assert labels(result, "done") >= {"voc07", "imagenet", "coco", "lvis", "voc-det", "report"}

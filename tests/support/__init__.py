@@ -1,1 +1,1 @@
-"""What the tests run on: the command, real servers, and small datasets."""
+"""What the tests run on: the command, real servers, small datasets and small models."""

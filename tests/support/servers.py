@@ -41,7 +41,7 @@ def serving(command, health_url, log):
             with suppress(OSError), urllib.request.urlopen(health_url, timeout=5):
                 break
             time.sleep(0.2)
-        yield server
+        yield
     finally:
         kill_tree(server)
         server.wait()
@@ -72,11 +72,12 @@ def minio(folder):
 
 
 @contextmanager
-def mlflow_server(folder, port=None):
-    url = f"http://127.0.0.1:{port or free_port()}"
+def mlflow_server(folder):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
     command = [
         *(sys.executable, "-m", "mlflow", "server", "--workers", 1),
-        *("--host", "127.0.0.1", "--port", url.rpartition(":")[2]),
+        *("--host", "127.0.0.1", "--port", port),
         *("--backend-store-uri", f"sqlite:///{folder / 'server.db'}"),
         *("--artifacts-destination", folder / "artifacts"),
     ]

@@ -78,6 +78,6 @@ class Sharding:
         """By the number of the `picture` that they are stored with."""
         return {s.image.width - 40: s.captions for s in self.samples(name, split).values()}
 
-    def rejected(self, kind="image", name="d"):
-        rows = map(json.loads, self.dataset(name).rejected.read_bytes().splitlines())
+    def rejected(self, kind="image"):
+        rows = map(json.loads, self.dataset().rejected.read_bytes().splitlines())
         return {row["source"]: row["reason"] for row in rows if row["kind"] == kind}

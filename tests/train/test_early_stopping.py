@@ -4,8 +4,6 @@ from torch import nn
 
 from pipeline.config import Config, OptimConfig, TrainConfig
 from pipeline.errors import PipelineError
-from pipeline.runs.folder import RunFolder
-from pipeline.storage import Location
 from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.loop import train
 from pipeline.train.task import Evaluation, Task
@@ -29,11 +27,6 @@ class StepCounter(nn.Module):
 
     def forward(self, batch):
         return {"down": -self.steps * batch["slope"]}
-
-
-@pytest.fixture
-def run(tmp_path):
-    return RunFolder(Location.parse(tmp_path), "run")
 
 
 def trained(run, patience=None, interrupt_at=None, slope=1.0, steps=12):

@@ -1,12 +1,8 @@
 """Ranks and accumulation only cut the batch up."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 from pipeline.config import ModelConfig, OptimConfig, TrainConfig
 from pipeline.data.order import micro_batches
@@ -16,7 +12,7 @@ from pipeline.model.objectives.base import Example, Vocabulary
 from pipeline.train.step import Stepper
 from pipeline.train.task import Task
 from pipeline.train.world import World
-from tests.support.command import REPOSITORY
+from tests.support.ranks import as_a_rank, run_two_ranks
 
 LENGTHS = [1, 9, 2, 7, 3, 1, 8]  # uneven, so that a mean of the parts' means would differ
 
@@ -56,9 +52,7 @@ def test_two_micro_batches_give_the_gradient_of_the_whole_batch(objective):
 
 
 def test_two_workers_give_the_gradient_of_the_whole_batch(tmp_path):
-    command = [sys.executable, "-m", "tests.train.test_gradients", tmp_path]
-    ranks = [subprocess.Popen([*command, rank], cwd=REPOSITORY) for rank in "01"]
-    assert [rank.wait(300) for rank in ranks] == [0, 0]
+    run_two_ranks("tests.train.test_gradients", tmp_path)
     for name in ("0-4", "1-4", "0-2", "1-2"):  # with one pass each, and with two
         assert difference(torch.load(tmp_path / name), "bicaptioning") < 1e-5
     for rank in "01":
@@ -84,12 +78,9 @@ def test_a_step_that_is_not_finite_leaves_no_trace(precision, spoilt):
 
 
 if __name__ == "__main__":
-    folder, rank = sys.argv[1], int(sys.argv[2])
-    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    joined = World.joined(torch.device("cpu"), 2, "node")
-    for size in (4, 2):
-        torch.save(gradient("bicaptioning", joined, size), f"{folder}/{rank}-{size}")
-    torch.save(gradient("contrastive", joined, 4), f"{folder}/{rank}-contrastive")
-    torch.save(gradient("bicaptioning", joined, 4, bf16_gradients=True), f"{folder}/{rank}-bf16")
-    dist.barrier()
-    dist.destroy_process_group()
+    with as_a_rank() as (folder, joined):
+        own = folder / str(joined.rank)
+        for size in (4, 2):
+            torch.save(gradient("bicaptioning", joined, size), f"{own}-{size}")
+        torch.save(gradient("contrastive", joined, 4), f"{own}-contrastive")
+        torch.save(gradient("bicaptioning", joined, 4, bf16_gradients=True), f"{own}-bf16")

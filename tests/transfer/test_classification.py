@@ -9,8 +9,8 @@ from pipeline.storage import Location
 SMOKE = "--recipe", "smoke", "--local", "--json"
 
 
-def changed(virtex, result, start="base"):
-    before = safetensors.torch.load_file(virtex.storage / "runs" / start / "backbone.safetensors")
+def changed(virtex, result):
+    before = safetensors.torch.load_file(virtex.storage / "runs/base/backbone.safetensors")
     after = safetensors.torch.load_file(result["backbone"])
     return sum(not torch.equal(before[name], after[name]) for name in before) / len(before)
 

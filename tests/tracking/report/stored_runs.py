@@ -83,9 +83,9 @@ class Store:
     def sweep(self, name, kind, trials):
         return self.add(name, "sweep", {}, sweep=kind, trials=trials)
 
-    def trial(self, sweep, name, overrides, score=None, task="pretrain", settings=(), **more):
+    def trial(self, sweep, name, overrides, score=None, task="pretrain", **more):
         """With a VOC07 probe, if there is a score."""
-        more |= {"settings": dict(settings) | overrides, "overrides": overrides}
+        more |= {"settings": overrides, "overrides": overrides}
         if task == "pretrain":
             trial = self.pretrain(name, parent_run=sweep, **more)
         else:

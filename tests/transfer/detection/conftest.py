@@ -82,17 +82,12 @@ def edit(coco):
 
 
 @pytest.fixture
-def real_root(real_data, tmp_path):
-    """The real sample of a task. LVIS's has no training file, so it trains on val."""
+def real_root(real_data, request):
+    """`real_root(task)` is the real sample of a task."""
 
     def root(task):
-        if task != "lvis":
-            return real_data({"coco": "coco", "voc-det": "VOCdevkit"}[task])
-        (folder := tmp_path / "lvis").mkdir()
-        (folder / "val2017").symlink_to(real_data("coco") / "val2017")
-        for split in ("train", "val"):
-            file = folder / f"lvis_v0.5_{split}.json"
-            file.symlink_to(real_data("lvis") / "lvis_v0.5_val.json")
-        return folder
+        if task == "lvis":
+            return request.getfixturevalue("real_lvis")
+        return real_data({"coco": "coco", "voc-det": "VOCdevkit"}[task])
 
     return root

@@ -187,7 +187,6 @@ def test_a_detector_overfits_a_few_images(finetuned, small, coco, voc, task):
     settings = "train.steps=80", "train.batch_size=4", "train.device_batch_size=4", "data.flip=0"
     root = voc if task == "voc-det" else coco
     metrics = finetuned(task, root, options, *settings, *QUICK_ADAM)[0].metrics
-    print(task, metrics)
     assert metrics["box_AP"] > 30 and metrics.get("mask_AP", 100) > 30
 
 

@@ -26,9 +26,9 @@ def subset(*sizes):
     return Subset(Location("/"), tuple(parts), ())
 
 
-def reader(weights, batch_size, sizes=(40, 24)):
+def reader(weights, batch_size):
     shares = tuple(Fraction(weight, sum(weights)) for weight in weights)
-    mixture = Mixture(tuple(subset(*sizes) for _ in weights), shares)
+    mixture = Mixture(tuple(subset(40, 24) for _ in weights), shares)
     return TrainingReader(mixture, Config(train=TrainConfig(batch_size=batch_size)))
 
 

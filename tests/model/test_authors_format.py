@@ -5,7 +5,7 @@ from pipeline.errors import UsageError
 from pipeline.model.authors_format import from_authors
 from pipeline.model.packing import lay_out
 from pipeline.storage import Location
-from tests.captioning.checkpoints import POSITIONS, WIDTH, authors_model
+from tests.support.authors import POSITIONS, WIDTH, authors_model
 
 FILE = Location.parse("theirs.pth")
 LAYER = "textual.transformer.layers.1."

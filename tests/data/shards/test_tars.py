@@ -1,12 +1,9 @@
 import json
-import re
 import uuid
 
 import pytest
 
-from pipeline.data.shards import manifest
 from pipeline.data.shards.foreign import IndexPlan
-from pipeline.digests import checksum
 from pipeline.errors import PipelineError
 from pipeline.storage import Location
 from tests.support.command import Virtex
@@ -166,35 +163,6 @@ def test_a_flipped_byte_in_one_of_our_own_tars_is_named(shard, table):
     tar.write_bytes(tar.read_bytes().replace(b"JFIF", b"JFIX"))  # it would still decode
     with pytest.raises(PipelineError, match=r"train-000000\.tar is damaged.*a\.jpg.*checksum"):
         shard.captions()
-
-
-def test_only_a_dataset_that_needs_it_gets_the_new_format_version(shard, web, table):
-    assert shard(web).json and shard(table("image,caption\na.jpg,x\n"), name="plain").json
-    new, old = ((shard.dataset(n).location / "manifest.json").read_json() for n in ("d", "plain"))
-    assert (new["format_version"], old["format_version"]) == (2, 1)
-    split = old["splits"]["train"]
-    assert " ".join(split) == (
-        "identity origin generated images captions rejected rejected_captions classes shards"
-    )
-    assert " ".join(split["shards"][0]) == "name bytes sha256 images captions index"
-    index = shard.dataset("plain").location / "train-000000.index.jsonl"
-    unchecked = re.sub(rb'"crc32": \d+, ', b"", index.read_bytes())  # as it used to be written
-    index.write_bytes(unchecked)
-    split["shards"][0]["index"] |= {"bytes": len(unchecked), "sha256": checksum(unchecked)}
-    (shard.dataset("plain").location / "manifest.json").write_json(old)
-    assert shard.captions("plain") == {0: ["x"]}
-
-
-def test_a_manifest_of_many_shards_is_stored_by_column_and_reads_the_same(
-    shard, table, monkeypatch
-):
-    assert shard(table("image,caption\na.jpg,x\nb.jpg,y\n"), "--shard-size", 1).json
-    splits = shard.dataset().splits()
-    monkeypatch.setattr(manifest, "MOST_SHARDS_IN_VERSION_1", 1)
-    shard.dataset().write_manifest(splits)
-    stored = (shard.dataset().location / "manifest.json").read_json()
-    assert (stored["format_version"], stored["splits"]["train"]["shards"]["images"]) == (2, [1, 1])
-    assert shard.dataset().splits() == splits
 
 
 @pytest.mark.cluster

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.spill import Spill
 from tests.support.command import Virtex
 from tests.support.sources import Sharding, pairs, picture, write_files, write_tar
 
@@ -73,11 +72,3 @@ def test_every_image_given_is_accepted_or_rejected_once(rows):
         named = {"good.jpg", *(f"{number}.jpg" for number, _ in rows)}
         assert sorted([*shard.samples(), *shard.rejected()]) == sorted(named)
         assert result["splits"]["train"]["images"] + result["rejected"] == len(named)
-
-
-def test_a_spill_sorts_and_keeps_equal_keys_in_order():
-    spill, values = Spill(), [(str(number * 7 % 13), number) for number in range(2500)]
-    for value in values:
-        spill.add(value[0], value)
-    assert list(spill) == sorted(values)
-    assert spill.values_of("7") == [value for value in values if value[0] == "7"]

@@ -26,10 +26,10 @@ def upright():
     return image
 
 
-def turned():
+def turned(size=(64, 32)):
     exif = Image.Exif()
     exif[0x0112] = 6
-    return encoded(upright().rotate(90, expand=True), exif=exif)
+    return encoded(upright().resize(size).rotate(90, expand=True), exif=exif)
 
 
 def see_through():
@@ -90,9 +90,7 @@ def test_sharding_reads_them_all_upright(shard, album, kind):
 
 
 def test_shrinking_turns_an_image_once(shard, tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    large = encoded(upright().resize((128, 64)).rotate(90, expand=True), exif=exif)
+    large = turned((128, 64))
     assert shard(write_files(tmp_path / "t", {"a.jpg": large, "a.txt": "x"}), "--size", 32).json
     image = shard.samples()["a.jpg"].image
     assert image.size == (64, 32) and is_upright(image)

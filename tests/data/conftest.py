@@ -1,12 +1,6 @@
 import pytest
 
-from tests.support.sources import Sharding, picture, write_files
-
-
-@pytest.fixture
-def shard(virtex, tmp_path, monkeypatch):
-    monkeypatch.setenv("VIRTEX_CACHE", str(tmp_path / "cache"))
-    return Sharding(virtex)
+from tests.support.sources import picture, write_files
 
 
 @pytest.fixture

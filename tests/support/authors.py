@@ -17,7 +17,7 @@ def scene_tokenizer(size=60):
     return Tokenizer.train(captions, size)
 
 
-def authors_model(objective, tokens=60, *, depth=2, width=WIDTH):
+def authors_model(objective, tokens=60, *, depth=2):
     """Its weights are large enough that different images get different captions."""
     torch.manual_seed(0)
     resnet = torchvision.models.resnet18()
@@ -28,19 +28,19 @@ def authors_model(objective, tokens=60, *, depth=2, width=WIDTH):
         textual.output = nn.Linear(512, tokens)
         return model.eval()
 
-    textual.visual_projection = nn.Linear(512, width)
+    textual.visual_projection = nn.Linear(512, WIDTH)
     textual.embedding = nn.ModuleDict(
         {
-            "words": nn.Embedding(tokens, width),
-            "positions": nn.Embedding(POSITIONS, width),
-            "layer_norm": nn.LayerNorm(width, eps=1e-8),
+            "words": nn.Embedding(tokens, WIDTH),
+            "positions": nn.Embedding(POSITIONS, WIDTH),
+            "layer_norm": nn.LayerNorm(WIDTH, eps=1e-8),
         }
     )
     layer = nn.TransformerDecoderLayer(
-        width, max(1, width // 64), 4 * width, activation="gelu", batch_first=True
+        WIDTH, WIDTH // 64, 4 * WIDTH, activation="gelu", batch_first=True
     )
     textual.transformer = nn.TransformerDecoder(layer, depth)
-    textual.output = nn.Linear(width, tokens)
+    textual.output = nn.Linear(WIDTH, tokens)
     textual.output.weight = textual.embedding.words.weight
     if objective == "bicaptioning":
         model["backward_textual"] = backward = copy.deepcopy(textual)
@@ -58,9 +58,8 @@ def save_checkpoint(model, path):
     return path
 
 
-def import_random(virtex, folder, name, objective="bicaptioning", *, tokenizer=True):
+def import_random(virtex, folder, name, objective="bicaptioning"):
     checkpoint = save_checkpoint(authors_model(objective), folder / f"{name}.pth")
     (folder / "tokens.model").write_bytes(scene_tokenizer().model)
-    given = ("--tokenizer", folder / "tokens.model") if tokenizer else ()
     arguments = ("--name", name, "--objective", objective, "data.image_size=64", "--json")
-    return virtex("import", checkpoint, *given, *arguments).json
+    return virtex("import", checkpoint, "--tokenizer", folder / "tokens.model", *arguments).json
