@@ -125,6 +125,8 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", default=["cluster", "training"])
     parser.add_argument("--batch-size", type=int, default=256, help="of the simulated cluster")
     args = parser.parse_args()
+    if set(args.parts) - {"cluster", "training"}:
+        parser.error("The parts are cluster and training.")
     met = True
     for part in args.parts:
         with tempfile.TemporaryDirectory() as scratch:

@@ -101,6 +101,8 @@ def main() -> int:
     parser.add_argument("kinds", nargs="*", default=list(WRITERS), help=", ".join(WRITERS))
     parser.add_argument("--images", type=int, default=20_000, help="the smaller of the two sizes")
     args = parser.parse_args()
+    if set(args.kinds) - set(WRITERS):
+        parser.error(f"The kinds are {', '.join(WRITERS)}.")
     met = True
     for kind in args.kinds:
         costs = {count: measure(kind, count) for count in (FEW, args.images, 10 * args.images)}
