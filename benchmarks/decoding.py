@@ -1,6 +1,6 @@
 """Cached against uncached beam search for the paper's model, in whole images per second.
 
-    OMP_NUM_THREADS=1 python benchmarks/decoding.py
+    OMP_NUM_THREADS=1 python -m benchmarks.decoding
 
 The weights are random, so no caption would end by itself. Each is made to end at a set length.
 All sides run the same backbone and the same search, and take turns within each round.
@@ -9,7 +9,6 @@ All sides run the same backbone and the same search, and take turns within each 
 import argparse
 import copy
 import math
-import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -18,6 +17,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from benchmarks.speed.timing import spread
 from pipeline.captioning.decoding import CachedDecoding
 from pipeline.captioning.search import Decoding, Hypothesis, beam_search
 from pipeline.config import CaptionConfig, DataConfig, ModelConfig
@@ -95,10 +95,6 @@ def measure(
                 if ours.tokens != theirs.tokens or not close:
                     sys.exit(f"The searches differ.\n{CACHED}: {ours}\n{name}: {theirs}")
     return rates
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):5.2f} ({min(values):.2f}–{max(values):.2f})"
 
 
 @torch.no_grad()
