@@ -155,6 +155,8 @@ class TrainConfig:
     """Steps between rows of `metrics.jsonl`."""
     eval_every: Count = 2000
     """Steps between validations. The last step always has one."""
+    min_evaluations: Count = 1
+    """A short run validates and probes more often than asked, to do each this many times."""
     checkpoint_every: Count = 2000
     """Steps between checkpoints. The last step always has one."""
     keep_checkpoints: Count = 3

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "images", nargs="*", default=[], metavar="IMAGE_OR_FOLDER", help="paths or fsspec URLs"
     )
-    options.add_dataset(parser)
+    parser.add_argument("--data", metavar="DATASET", help="a name given to `virtex shard`")
     parser.add_argument("--split", metavar="NAME", help="of --data (default: val, or its only one)")
     parser.add_argument(
         "--limit", metavar="N", type=options.number(int, 1), help="only the first N images"

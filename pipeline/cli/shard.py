@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from pipeline.cli.options import add_local, compute_for, number
+from pipeline.cli.printing import counted
 from pipeline.storage import Location
 
 
@@ -84,12 +85,16 @@ def describe(result: dict[str, Any], args: Namespace) -> str:
     splits = []
     for name, split in result["splits"].items():
         splits.append(
-            f"  {name}: {split['images']:,} images, {split['captions']:,} captions, "
-            f"{split['shards']:,} shards, {split['rejected']:,} rejected of {split['given']:,}"
+            f"  {name}: {counted(split['images'], 'image')}, "
+            f"{counted(split['captions'], 'caption')}, {counted(split['shards'], 'shard')}, "
+            f"{split['rejected']:,} rejected of {split['given']:,}"
         )
         splits += [
-            f"    filter {key}: {took['images']:,} images, {took['captions']:,} other captions"
+            f"    filter {key}: {counted(took['images'], 'image')}, "
+            f"{counted(took['captions'], 'other caption')}"
             for key, took in split["filtered"].items()
         ]
     following = f"Next: virtex pretrain --recipe smoke --data {result['name']}"
+    if "train" not in result["splits"]:
+        following = 'To pretrain on it, add a split "train" or set data.train_split.'
     return "\n".join([f"Dataset {result['name']} is in {result['location']}", *splits, following])

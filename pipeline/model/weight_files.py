@@ -61,7 +61,7 @@ def read_tensors(content: bytes, file: Location) -> Tensors:
     except Exception as error:  # both readers raise many types
         raise UsageError(
             f"{file} cannot be read as weights: it is cut short, of another type, or holds Python "
-            "objects, which are never loaded. Download it again, or save only its state dict."
+            "objects, which are never loaded. Copy it again, or save only its state dict."
         ) from error
     for wrapper in ("state_dict", "model_state_dict", "model"):
         if isinstance(stored, Mapping) and isinstance(stored.get(wrapper), Mapping):

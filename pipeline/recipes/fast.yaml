@@ -7,7 +7,7 @@ extends: paper
 model: {width: 512, contrast: 1, zero_init_residual: false, init_std: 0.025}
 data: {early_scale: 0.5}
 # A third of the 1,082 passes that `paper` makes over COCO.
-train: {epochs: 360, eval_every: 500, checkpoint_every: 500}
+train: {epochs: 360, eval_every: 500, min_evaluations: 10, checkpoint_every: 500}
 probe: {every: 500}
 optim:
   name: adamw

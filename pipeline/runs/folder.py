@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from pipeline.digests import fingerprint
-from pipeline.errors import UsageError
+from pipeline.errors import DamagedError, UsageError
 from pipeline.plain_names import is_plain_name, require_plain_name
 from pipeline.recipes.keys import defining
 from pipeline.storage import Location
@@ -113,9 +113,18 @@ class RunFolder:
 
     def rows(self) -> list[Row]:
         try:
-            return [json.loads(line) for line in self.metrics.read_bytes().splitlines()]
+            lines = self.metrics.read_bytes().splitlines()
         except FileNotFoundError:
             return []
+        rows: list[Row] = []
+        try:
+            for line in lines:
+                rows.append(json.loads(line))
+        except ValueError as error:
+            raise DamagedError(
+                f"{self.metrics} is damaged at line {len(rows) + 1}. Delete that line."
+            ) from error
+        return rows
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. Both become a KeyboardInterrupt, once what is unsaved has been saved.
+"""SIGTERM, SIGHUP and Ctrl-C. Each becomes a KeyboardInterrupt, once what is unsaved is saved.
 
 A thread receives the signals, so that the time limits hold while the main thread is stuck.
 """
@@ -21,7 +21,7 @@ SECONDS_TO_SAVE = 60.0
 SECONDS_TO_EXIT = 30.0
 POLL_SECONDS = 0.05
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _NUDGE = signal.SIGURG
 _ECHO_SECONDS = 1.0
 """A wrapper may pass on a signal that its whole process group has just had."""
@@ -55,6 +55,8 @@ def interruptible() -> Iterator[None]:
         undo.enter_context(inbox)
         undo.enter_context(outbox)
         for number in (*_SIGNALS, _NUDGE):
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                continue  # under nohup
             earlier = signal.signal(number, _raise_what_is_due)
             undo.callback(signal.signal, number, earlier or signal.SIG_DFL)
         undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(outbox.fileno()))

@@ -32,10 +32,10 @@ def conduct(
         if result := stored_result(experiment, run):  # finished while we waited for the lease
             return result
         starts = Starts(experiment, run, compute, prepare, placement)
-        tracker = Tracker(run)
-        batch_size = experiment.config.train.batch_size
-        with tracker.ending_on_failure(), watching(run, starts.work.steps, batch_size):
-            outcome = starts.until_finished()
+        with watching(run, starts.work.steps, experiment.config.train.batch_size):
+            tracker = Tracker(run)
+            with tracker.ending_on_failure():
+                outcome = starts.until_finished()
         result = {
             "name": run.name,
             "task": experiment.task,

@@ -89,4 +89,7 @@ def _differences(record: RunRecord, experiment: Experiment) -> str:
         for name in sorted({*record.inputs, *experiment.inputs})
         if record.inputs.get(name) != experiment.inputs.get(name)
     ]
+    shares = record.about.get("mixture", {})
+    if shares and record.inputs.get("mixture") != experiment.inputs.get("mixture"):
+        inputs.append(f"its --data was {','.join(f'{n}:{s:.4g}' for n, s in shares.items())}")
     return "; ".join(keys + inputs)

@@ -30,6 +30,7 @@ from pipeline.train.corpus import Corpus, mixed_into, open_corpus, splits_used, 
 from pipeline.train.loop import train
 from pipeline.train.pretraining import Pretraining
 from pipeline.train.task import Outcome
+from pipeline.train.validation import CHOICES
 from pipeline.train.vocabulary import train_tokenizer, warn_of_lost_text
 from pipeline.train.world import World
 from pipeline.transfer.probe import ProbeData, open_probe
@@ -92,6 +93,8 @@ def run_pretraining(
         require_cache(corpus.train, config, placement)
         if "val" not in plan.experiment.inputs:
             log.info("There is no validation split. Images held out: %d.", len(corpus.val))
+        if len(corpus.val) < CHOICES and objective_named(config.model.objective).matches_captions:
+            log.info("val_retrieval needs %d validation images. Shard a split val for it.", CHOICES)
         if plan.experiment.recipe == "paper" and not plan.probe:
             log.warning(
                 "probe.data is not set, so this run keeps its last checkpoint. The paper keeps "

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.data.shards.intake import Intake, ShardOptions
-from pipeline.data.shards.manifest import DatasetFolder
+from pipeline.data.shards.manifest import DatasetFolder, Split
 from pipeline.data.shards.writing import unwritten, write_dataset
 from pipeline.data.sources.listing import SourceSplit
 from pipeline.errors import UsageError
@@ -40,19 +40,27 @@ def shard(
             # Another process may have written them while we waited for the lease.
             if remaining := unwritten(dataset, sources, options):
                 write_dataset(dataset, [intakes[source.name] for source in remaining], compute.map)
-    summary = _summary(dataset)
-    if intakes and (summary["rejected"] or summary["rejected_captions"]):
+    if not wait and (earlier := [source.name for source in sources if source.name not in intakes]):
+        log.warning(
+            "Sharded before, and left as it is: %s. To take in images that were mended since, use "
+            "another --name, or delete %s.",
+            ", ".join(earlier),
+            dataset.location,
+        )
+    splits = dataset.splits()
+    images = sum(splits[name].rejected for name in intakes)
+    captions = sum(splits[name].rejected_captions for name in intakes)
+    if images or captions:
         log.warning(
             "Images left out: %d. Other captions left out: %d. %s says why.",
-            summary["rejected"],
-            summary["rejected_captions"],
+            images,
+            captions,
             dataset.rejected,
         )
-    return summary
+    return _summary(dataset, splits)
 
 
-def _summary(dataset: DatasetFolder) -> dict[str, Any]:
-    splits = dataset.splits()
+def _summary(dataset: DatasetFolder, splits: dict[str, Split]) -> dict[str, Any]:
     return {
         "name": dataset.name,
         "location": str(dataset.location),

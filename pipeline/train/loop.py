@@ -103,7 +103,10 @@ class _Loop:
 
     def _due(self) -> list[Evaluation]:
         step, last = self.progress.step, self.progress.step == self.task.steps
-        return [each for each in self.task.evaluations if last or step % each.every == 0]
+        longest = max(1, self.task.steps // self.config.train.min_evaluations)
+        return [
+            each for each in self.task.evaluations if last or step % min(each.every, longest) == 0
+        ]
 
     def _close_row(self) -> None:
         """A run that is stopped while it evaluates comes back here."""

@@ -1,4 +1,4 @@
-"""The checkpoint that SIGTERM or Ctrl-C asks for."""
+"""The checkpoint that a signal asks for."""
 
 import logging
 import threading

@@ -104,6 +104,7 @@ def test_fast_is_the_studys_winner_at_full_size():
     assert {key for key in studied | shipped if studied.get(key) != shipped.get(key)} == {
         *("model.backbone", "model.width", "data.image_size", "data.vocab_size", "probe.every"),
         *("train.steps", "train.epochs", "train.batch_size", "model.init_std", "optim.lr"),
+        "train.min_evaluations",
     }
     for key in ("model.init_std", "optim.lr"):
         scale = (studied["model.width"] / shipped["model.width"]) ** 0.5

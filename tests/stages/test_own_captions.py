@@ -38,4 +38,5 @@ def test_fine_tuning_says_what_text_is_lost(pretrained, annotations):
     )
     assert "100% of the captions have characters that the tokenizer lacks" in finished.err
     assert "100% of the captions are cut" in finished.err
+    assert "val_retrieval needs 10" in finished.err
     assert set(finished.json["metrics"]) == {"loss", "val_loss"}, "one image cannot be shuffled"

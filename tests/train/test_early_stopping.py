@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -29,7 +31,7 @@ class StepCounter(nn.Module):
         return {"down": -self.steps * batch["slope"]}
 
 
-def trained(run, patience=None, interrupt_at=None, slope=1.0, steps=12):
+def trained(run, patience=None, interrupt_at=None, slope=1.0, steps=12, config=CONFIG):
     def batch(step, slots):
         if step == interrupt_at:
             raise KeyboardInterrupt
@@ -37,7 +39,7 @@ def trained(run, patience=None, interrupt_at=None, slope=1.0, steps=12):
 
     probe = Evaluation(lambda step: {"probe": SCORES.get(step, 0)}, 2, "probe", patience)
     model = StepCounter()
-    progress = train(Task(model, batch, steps, [probe]), CONFIG, run, World.alone())
+    progress = train(Task(model, batch, steps, [probe]), config, run, World.alone())
     return progress.step, model.steps.item()
 
 
@@ -45,6 +47,14 @@ def test_the_best_checkpoint_is_chosen_and_kept_beside_the_latest(run):
     assert trained(run) == (12, 4)
     assert Checkpoints(run.checkpoints).steps() == [4, 12]
     assert {row["step"]: row["probe"] for row in run.rows() if "probe" in row} == SCORES
+
+
+@pytest.mark.parametrize(("least", "probed"), [(2, [2, 4, 6]), (6, [1, 2, 3, 4, 5, 6])])
+def test_a_short_run_probes_at_least_so_often(run, least, probed):
+    trained(
+        run, steps=6, config=replace(CONFIG, train=replace(CONFIG.train, min_evaluations=least))
+    )
+    assert [row["step"] for row in run.rows() if "probe" in row] == probed
 
 
 @pytest.mark.parametrize("interrupt_at", [None, 3, 5, 7, 9])

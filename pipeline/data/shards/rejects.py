@@ -45,7 +45,8 @@ class Rejects:
         rejected = faulty if accepted else given
         example, times = self._commonest(with_filtered=not accepted)
         way_out = f", or raise --max-rejected from {limit:.0%}" if accepted else ""
-        remedy = "Loosen that filter" if example.filter else f"Mend them or check --images{way_out}"
+        flag = "--caption-column" if example.reason.startswith("the caption") else "--images"
+        remedy = "Loosen that filter" if example.filter else f"Mend them or check {flag}{way_out}"
         raise UsageError(
             f"{origin}: {rejected} of {given} images ({rejected / given:.1%}) were rejected. For "
             f'{times}, such as "{example.source}": {example.reason}. {listed_in} lists them all. '

@@ -54,6 +54,11 @@ def _read(
     file: Location, instances: Location | None, images: Location | None, label: str
 ) -> Listing:
     content = read_json(file)
+    if isinstance(content, list):
+        raise UsageError(
+            f'{file} has no list "images", as COCO\'s format does. If it is a table, save it as '
+            "JSON Lines, named .jsonl."
+        )
     names = file_names(file, content)
     captions, rejects = _captions_by_image(file, content, names)
     classes, categories = _categories_by_image(instances) if instances else ((), {})

@@ -93,7 +93,10 @@ def _find_layout(file: Location, columns: Columns) -> _Layout | int:
         possible_headers.append((number, max(readings.values(), key=len)))
     if possible_headers:
         number, header = max(possible_headers, key=lambda each: sum(map(bool, each[1])))
-        columns.positions(header, f"{file} line {number}")
+        try:
+            columns.positions(header, f"{file} line {number}")
+        except UsageError as error:
+            raise UsageError(f"{error} If that line is no header, add one above it.") from error
     raise UsageError(f'{file} has no header. Add a first line such as "image,caption".')
 
 

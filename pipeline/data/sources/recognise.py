@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import islice
 
 from pipeline.data.sources.coco import captions_files, coco_splits
 from pipeline.data.sources.columns import Columns
@@ -58,7 +59,7 @@ def caption_splits(
         _refuse_unused(source, "a COCO root", None, columns)
         return list(coco_splits(source, images, split))
     if folders:
-        names = picked(source, folders, split)
+        names = picked(source, folders, split and _SPLIT_FOLDERS.get(split.lower(), split))
         try:
             return [_folder(name, folders[name], images, columns) for name in names]
         except UsageError as error:
@@ -114,18 +115,30 @@ def _tars(
 
 
 def _split_folders(root: Location) -> dict[str, Location]:
-    """Where the root, or its `data/`, is divided into splits and into nothing else."""
-    folders = []
-    for name in visible_names(root):
-        if is_metadata(name) or is_image_name(name) or is_tar_name(name):
-            return {}
+    """Where all the data of the root, or of its `data/`, lies in folders named for splits."""
+    splits: dict[str, Location] = {}
+    for name in sorted(name for name in visible_names(root) if name.lower() in _SPLIT_FOLDERS):
         if (root / name).is_folder():
-            folders.append(name)
-    if folders == ["data"]:
+            splits.setdefault(_SPLIT_FOLDERS[name.lower()], root / name)
+    taken = {folder.name for folder in splits.values()}
+    beside = (name for name in visible_names(root) if name not in taken)
+    others = list(islice((name for name in beside if _holds_data(root / name)), 2))
+    if not splits and others == ["data"]:
         return _split_folders(root / "data")
-    splits = {_SPLIT_FOLDERS.get(name.lower(), ""): root / name for name in sorted(folders)}
-    divided = "train" in splits and "" not in splits and len(splits) == len(folders)
-    return splits if divided else {}
+    if others and len(splits) > 1:
+        log.warning(
+            "%s holds %s beside the folders %s, so all of it becomes one split. To keep them "
+            "apart, shard each folder by itself, with --split, under a new --name.",
+            root,
+            others[0],
+            " and ".join(sorted(taken)),
+        )
+    return splits if "train" in splits and not others else {}
+
+
+def _holds_data(place: Location) -> bool:
+    paths = visible_files(place) if place.is_folder() else [place.name]
+    return any(is_metadata(path) or is_image_name(path) or is_tar_name(path) for path in paths)
 
 
 def _refuse_unused(source: Location, kind: str, images: Location | None, columns: Columns) -> None:

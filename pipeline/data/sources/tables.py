@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from functools import partial
 from itertools import chain, islice
+from pathlib import PureWindowsPath
 
 from pipeline.data.sources.columns import Columns
 from pipeline.data.sources.delimited import delimited_rows
@@ -47,6 +48,11 @@ def _read(file: Location, images: Location | None, columns: Columns) -> Listing:
     top = images or file.parent
     inner = (*_USUAL_FOLDERS, posixpath.splitext(file.name)[0])
     found = image_folder(names, [top, *(top / name for name in inner)])
+    if not found and PureWindowsPath(names[0]).drive:
+        raise UsageError(
+            f"{file} holds whole Windows paths, such as {names[0]}. Cut them down to names that "
+            "start from --images."
+        )
     if not (folder := found or images):  # in a folder that was named, each is rejected by name
         raise no_images(file, names[0], top / "images")
     return Listing(folder, chain(first, entries))

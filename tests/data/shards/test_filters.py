@@ -43,7 +43,7 @@ def test_an_image_stays_with_the_captions_that_pass(shard, virtex, table):
     said = virtex("shard", file, *FILTERS, "--drop-duplicates", "--name", "d", "--local").out
     assert shard.captions() == {0: ["A dog"]}
     for name in ("caption_length", "duplicates"):
-        assert f"filter {name}: 0 images, 1 other captions" in said
+        assert f"filter {name}: 0 images, 1 other caption\n" in said
 
 
 def test_a_copy_that_another_filter_takes_does_not_cost_the_original(shard, table, photos):

@@ -98,6 +98,8 @@ def test_a_mixture_trains_on_all_and_validates_on_the_first(two, virtex):
     result = virtex("pretrain", "--data", "own:3,web:1", *arguments).json
     assert (result["train_images"], result["eval_images"]) == (8 + 20, 1)
     assert result["mixture"] == {"own": 0.75, "web": 0.25}
+    renamed = virtex("pretrain", "--data", "own:1,web:1", "--name", result["name"], *arguments)
+    assert "--data was own:0.75,web:0.25" in renamed.refusal
     config = Config(data=DataConfig(dataset="own:3,web:1"), train=TrainConfig(batch_size=8))
     mixed = TrainingReader(corpus.open_corpus(two.dataset("own"), config).train, config)
     assert sum(".tar/" in sample.source for _, sample in mixed.samples(5, range(8))) == 2

@@ -72,6 +72,8 @@ def test_a_hugging_face_folder_lists_images_without_a_row(shard, photos):
 def test_split_folders_become_splits(shard, tmp_path):
     files = {
         "README.md": "A card",
+        "scripts/make.py": "",
+        "data/__pycache__/make.pyc": "",
         "data/train/one/metadata.jsonl": metadata(a="A dog"),
         "data/train/one/a.jpg": picture(0),
         "data/train/two/metadata.csv": "file_name,caption\na.jpg,A cat\n",
@@ -84,8 +86,19 @@ def test_split_folders_become_splits(shard, tmp_path):
     assert shard(root).json["rejected"] == 0
     assert shard.captions() == {0: ["A dog"], 1: ["A cat"]}
     assert shard.captions(split="val") == {2: ["A bird"]}
+    assert list(shard(root, "--split", "validation", name="one").json["splits"]) == ["val"]
     write_files(root, {"data/test/a.jpg": picture()})
     assert "test holds no captions" in shard(root).refusal and "--split" in shard(root).refusal
+
+
+@pytest.mark.parametrize("stray", ["logo.jpg", "more/a.jpg", "valid/a.jpg"])
+def test_split_folders_beside_other_images_are_merged_with_a_warning(shard, tmp_path, stray):
+    root = write_files(tmp_path / "root", {stray: picture()})
+    write_files(root / "train", pairs([1]))
+    write_files(root / "val", pairs([2]))
+    finished = shard(root)
+    assert finished.json["splits"]["train"]["images"] == 2
+    assert f"holds {stray.split('/')[0]} beside the folders train and val" in finished.err
 
 
 def test_a_folder_with_a_table_points_to_it(shard, table, photos):

@@ -163,6 +163,9 @@ def test_rows_that_cannot_be_trusted_are_listed(shard, table):
         ("t.jsonl", '{"image": "a.jpg", "caption": "x"}\n{"image": ', "line 2"),
         ("t.jsonl", '{"image": {"bytes": ""}, "caption": "x"}', "Save the images as files"),
         ("t.parquet", parquet([{"image": "a.jpg", "text": "x"}])[:-9], "not a whole Parquet"),
+        ("t.csv", "a,A dog\nb,A cat\n", "no header, add one"),
+        ("t.csv", "image,caption\nC:\\me\\a.jpg,x\n", "Windows paths"),
+        ("t.json", '[{"image": "a.jpg", "caption": "x"}]', "JSON Lines"),
         ("t.xlsx", b"PK", "save a sheet as CSV"),
     ],
 )
@@ -170,6 +173,21 @@ def test_a_bad_table_is_refused_before_anything_is_stored(shard, table, name, co
     message = shard(table(content, name)).refusal
     assert said in message and name in message
     assert not shard.dataset().location.is_folder()
+
+
+def test_an_empty_caption_column_is_blamed(shard, table):
+    file = table("image,caption,description\na.jpg,,A dog\n")
+    assert "check --caption-column" in shard(file).refusal
+
+
+def test_a_repeat_says_that_it_takes_in_no_mended_image(shard, table, photos):
+    file = table("image,caption\na.jpg,A dog\nlate.jpg,A cat\n")
+    first = shard(file)
+    assert "Images left out: 1" in first.err and "Sharded before" not in first.err
+    (photos / "late.jpg").write_bytes((photos / "b.jpg").read_bytes())
+    again = shard(file)
+    assert again.json == first.json and "another --name" in again.err
+    assert "left out" not in shard(file, "--split", "val").err
 
 
 def test_flickr8k_shards_by_its_lists(shard, table, photos, tmp_path):
