@@ -77,6 +77,7 @@ trap 'fail "The time limit came before the command had started. Raise --time." 2
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=''
 export PYTHONUNBUFFERED=1
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0 # Ray would hold the nodes for 30 s after the command
 port=$(free_port)
 RAY_ADDRESS=$(hostname):$port
 export RAY_ADDRESS # to the nodes too, or Ray may take another job's cluster there for its own
