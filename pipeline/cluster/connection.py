@@ -9,9 +9,14 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 
 from pipeline.errors import PipelineError, UsageError
@@ -88,7 +93,20 @@ def _start_embedded() -> None:
         )
     finally:
         os.environ["HOME"] = home
-    # At exit Ray would give each of its processes a second to heed a SIGTERM that never arrives.
     node: Any = ray._private.worker._global_node
-    kill = node.kill_all_processes
-    node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})
+    node.kill_all_processes = partial(_kill_at_once, node, node.kill_all_processes)
+
+
+def _kill_at_once(node: Any, kill: Callable[..., None], **options: Any) -> None:
+    """At exit Ray would give each of its processes a second to heed a SIGTERM that never arrives.
+
+    Their children go too, or the agents would spend a minute reporting to a cluster that is gone.
+    """
+    children = []
+    for started in chain.from_iterable(node.all_processes.values()):
+        with suppress(psutil.NoSuchProcess):
+            children += psutil.Process(started.process.pid).children(recursive=True)
+    kill(**options | {"allow_graceful": False})
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()

@@ -25,7 +25,7 @@ ENDLESS = "--recipe", "smoke", "train.steps=100000", "data.image_size=32", NO_RO
 
 
 def assert_all_end(processes):
-    alive = psutil.wait_procs(processes, timeout=60)[1]
+    alive = psutil.wait_procs(processes, timeout=30)[1]
     assert not [each.cmdline() for each in alive if each.status() != psutil.STATUS_ZOMBIE]
 
 
