@@ -123,7 +123,7 @@ def _split_folders(root: Location) -> dict[str, Location]:
     taken = {folder.name for folder in splits.values()}
     beside = (name for name in visible_names(root) if name not in taken)
     others = list(islice((name for name in beside if _holds_data(root / name)), 2))
-    if not splits and others == ["data"]:
+    if others == ["data"] and not any(map(_holds_data, splits.values())):
         return _split_folders(root / "data")
     if others and len(splits) > 1:
         log.warning(

@@ -73,6 +73,7 @@ def test_split_folders_become_splits(shard, tmp_path):
     files = {
         "README.md": "A card",
         "scripts/make.py": "",
+        "test/test_make.py": "",
         "data/__pycache__/make.pyc": "",
         "data/train/one/metadata.jsonl": metadata(a="A dog"),
         "data/train/one/a.jpg": picture(0),
