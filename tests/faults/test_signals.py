@@ -44,6 +44,14 @@ def inside_step_9(monkeypatch):
     return arrange
 
 
+@pytest.fixture(autouse=True)
+def heeding_hangups():
+    """The tests may themselves have been started under nohup."""
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, earlier)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_lets_the_step_finish_and_saves_it(run, inside_step_9, tiny_weights, number):
     inside_step_9(lambda: send(number))
@@ -54,13 +62,10 @@ def test_a_signal_lets_the_step_finish_and_saves_it(run, inside_step_9, tiny_wei
 
 def test_under_nohup_a_hangup_stops_nothing(run, inside_step_9, tiny_weights):
     inside_step_9(lambda: os.kill(os.getpid(), signal.SIGHUP))
-    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        with stopping.interruptible():
-            assert train_tiny(run)[1] == tiny_weights
-            assert not stopping.asked()
-    finally:
-        signal.signal(signal.SIGHUP, earlier)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with stopping.interruptible():
+        assert train_tiny(run)[1] == tiny_weights
+        assert not stopping.asked()
 
 
 def test_a_signal_does_not_wait_for_data(run, tiny_weights):
