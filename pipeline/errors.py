@@ -59,6 +59,10 @@ def first_few(names: Iterable[str], limit: int = 8) -> str:
     return ", ".join(listed[:limit]) + more
 
 
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
 def without_secrets(text: str) -> str:
     """Hides the credentials and query string of every URL in the text."""
     text = re.sub(r"(?<=://)[^\s/@:]*:[^\s]*@|(?<=http://)[^\s/]+@|(?<=https://)[^\s/]+@", "", text)

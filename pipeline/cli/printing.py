@@ -3,10 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
 def metrics_in_words(metrics: Mapping[str, float | None]) -> str:
     return ", ".join(
         f"{name} {'n/a' if value is None else format(value, '.4g' if abs(value) < 1e4 else ',.0f')}"

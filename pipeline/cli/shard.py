@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from pipeline.cli.options import add_local, compute_for, number
-from pipeline.cli.printing import counted
+from pipeline.errors import counted
 from pipeline.storage import Location
 
 

@@ -11,7 +11,7 @@ import torch
 
 from pipeline.config import Config
 from pipeline.data.order import micro_batches
-from pipeline.errors import PipelineError, UsageError, explained_exhaustion
+from pipeline.errors import PipelineError, UsageError, counted, explained_exhaustion
 from pipeline.runs import stopping
 from pipeline.runs.folder import RunFolder
 from pipeline.stages.compute import Compute, Placement, ResizeError, WorkerLostError
@@ -33,8 +33,7 @@ class Work:
 
 
 def workers_in_words(placement: Placement) -> str:
-    kind = "GPU" if placement.gpu else "CPU worker"
-    return f"{placement.workers} {kind}{'s' * (placement.workers > 1)}"
+    return counted(placement.workers, "GPU" if placement.gpu else "CPU worker")
 
 
 def _describe(placement: Placement, config: Config) -> dict[str, Any]:
