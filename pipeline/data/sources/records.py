@@ -21,9 +21,12 @@ def json_rows(file: Location, columns: Columns) -> Iterator[Row]:
     if not header:
         raise UsageError(f"{file} is empty. Give it a line for each image.")
     image, captions = columns.positions(header, str(file))
+    fields = [header[position] for position in captions]
+    lacks_them = "has no field " + " or ".join(f'"{field}"' for field in fields)
     for number, record in _objects(file):
-        given = [record[header[n]] for n in captions if header[n] in record] or [None]
-        yield Row(f"{file.name} line {number}", record.get(header[image]), given)
+        given = [record[field] for field in fields if field in record]
+        flaw = None if given else lacks_them
+        yield Row(f"{file.name} line {number}", record.get(header[image]), given, flaw)
 
 
 def _objects(file: Location) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -119,6 +119,12 @@ def test_json_nan_and_numbers_never_become_captions(shard, table):
     assert "line 3 is 4.5, not text" in shard.rejected()["c.jpg"]
 
 
+def test_a_json_row_without_the_captions_field_is_told_from_an_empty_caption(shard, table):
+    rows = [{"image": "a.jpg", "caption": "ok"}, {"image": "b.jpg", "captoin": "misspelt"}]
+    assert shard(table("\n".join(map(json.dumps, rows)), "t.jsonl")).json["rejected"] == 1
+    assert 'line 2 has no field "caption"' in shard.rejected()["b.jpg"]
+
+
 @pytest.mark.parametrize("header", ["image\tcaption\n", ""])
 def test_a_tsv_that_never_quotes_keeps_its_quotes(shard, table, header):
     assert shard(table(header + 'a.jpg\t"Big dog\nb.jpg\tA nail of 5"\n', "t.tsv")).json
