@@ -44,11 +44,8 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
             if record.task == "sweep" or not run.result():
                 why = "is a sweep: name a trial" if record.task == "sweep" else "has not finished"
                 raise UsageError(f'Run "{name}" {why}. `virtex status` lists the runs.')
-            if not run.backbone.is_file():
-                raise UsageError(
-                    f"{run.backbone} is missing. Restore it, or delete the result.json beside it "
-                    "and repeat the run's command."
-                )
+            if loss := run.lost_backbone():
+                raise UsageError(loss)
             return run_backbone(run, record.identity, record.settings["model.backbone"])
     file = Location.parse(name)
     with explained_access(file, "read"):

@@ -71,6 +71,15 @@ class RunFolder:
     def backbone(self) -> Location:
         return self.location / "backbone.safetensors"
 
+    def lost_backbone(self) -> str | None:
+        """What to tell the user, if a finished run's backbone is gone."""
+        if self.backbone.is_file():
+            return None
+        return (
+            f"{self.backbone} is missing. Restore it, or delete the result.json beside it and "
+            "repeat the run's command."
+        )
+
     @property
     def model(self) -> Location:
         """The whole chosen model of a pretraining run, head included."""

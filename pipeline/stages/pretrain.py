@@ -122,7 +122,10 @@ def run_pretraining(
         return Work(steps, {**facts, **(about or {})}, work)
 
     reads = [plan.probe.root] if plan.probe else []
-    return conduct(plan.experiment, run, compute, prepare, *reads, *_foreign_tars(plan))
+    result = conduct(plan.experiment, run, compute, prepare, *reads, *_foreign_tars(plan))
+    if loss := run.lost_backbone():
+        log.warning(loss)
+    return result
 
 
 def _foreign_tars(plan: PretrainPlan) -> list[Location]:

@@ -29,7 +29,9 @@ def test_a_torn_row_of_metrics_is_named_and_hides_no_other_run(virtex, copy, und
 
 
 def test_a_lost_backbone_is_written_again_from_the_checkpoint(virtex, copy, undisturbed, tmp_path):
+    assert "is missing" not in virtex(*RUN, "--name", "whole", "--local").err
     copy.backbone.delete()
+    assert "delete the result.json" in virtex(*RUN, "--name", "whole", "--local").err
     export = "export", "whole", tmp_path / "out.pth", "--format", "torchvision"
     assert "delete the result.json" in virtex(*export).refusal
     (copy.location / "result.json").delete()
