@@ -2,8 +2,9 @@
 
     python benchmarks/sharding.py [table] [tree] [tars]
 
-Each run is a fresh process. A run on 20 images shows what starting one costs, nearly all of it in
-imports. Ratios are given with that and, as it flatters them, without.
+Each run is a fresh process, and reads its source from the disk. A run on 20 images shows what
+starting one costs, nearly all of it in imports. Ratios are given with that and, as it flatters
+them, without.
 """
 
 import argparse
@@ -78,9 +79,18 @@ def write_tars(folder: Path, count: int, per_tar: int = IMAGES_A_TAR) -> Path:
 WRITERS = {"table": write_table, "tree": write_tree, "tars": write_tars}
 
 
+def evict(folder: Path) -> None:
+    """Or the smaller source alone would be read from memory, and the larger one from the disk."""
+    os.sync()
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def measure(kind: str, count: int) -> Cost:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as storage:
         source = WRITERS[kind](Path(folder), count)
+        evict(Path(folder))
         command = [sys.executable, "-m", "pipeline.cli", "shard", str(source), "--name", "d"]
         command += ["--local", "--json", "--storage", storage]
         started = time.perf_counter()
@@ -112,15 +122,16 @@ def main() -> int:
                 f"{cost.megabytes:4.0f} MB"
             )
         start, small, large = costs.values()
-        cpu, memory = large.cpu / small.cpu, large.megabytes / small.megabytes
+        wall, cpu = large.wall / small.wall, large.cpu / small.cpu
+        memory = large.megabytes / small.megabytes
         working = (large.cpu - start.cpu) / (small.cpu - start.cpu)
         print(
-            f"{kind}: {large.wall / small.wall:.1f}× the wall time, {cpu:.1f}× the CPU time "
+            f"{kind}: {wall:.1f}× the wall time, {cpu:.1f}× the CPU time "
             f"(target {TIME_TARGET:g}; {working:.1f}× without the start), {memory:.2f}× the "
             f"memory (target {MEMORY_TARGET:g})",
             flush=True,
         )
-        met &= cpu <= TIME_TARGET and memory <= MEMORY_TARGET
+        met &= max(wall, cpu) <= TIME_TARGET and memory <= MEMORY_TARGET
     return 0 if met else 1
 
 
