@@ -291,7 +291,8 @@ class ClusterConfig:
     """CPUs reserved for each worker. Unset: none beside a GPU; otherwise one, or the node's (up to
     8) when `cluster.workers` is unset too."""
     autoscaling: bool | None = None
-    """Whether to wait for workers that the cluster does not have yet. Unset: ask the cluster."""
+    """Whether to wait for workers that the cluster does not have yet, however many. Unset: wait
+    for those within `$VIRTEX_AUTOSCALER_LIMITS`."""
     max_restarts: Whole = 3
     """Restarts after a worker's failure, counted since the last new checkpoint."""
     timeout_seconds: Count = 1800

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from pipeline.cluster.autoscaler import LIMITS_VARIABLE
 from pipeline.cluster.board import pass_stops_on, standing_in
 from pipeline.cluster.connection import EMBEDDED, connect
 from pipeline.cluster.resources import Capacity, choose_placement
@@ -25,6 +27,8 @@ from pipeline.storage import Location, explained_access
 if TYPE_CHECKING:
     from pipeline.train.task import Outcome
     from pipeline.train.world import World
+
+log = logging.getLogger(__name__)
 
 TASKS_IN_FLIGHT = 256
 
@@ -39,7 +43,14 @@ class RayCompute:
         return present_capacity()
 
     def place(self, config: Config) -> Placement:
-        return choose_placement(config, self.capacity(), self.lone)
+        capacity = self.capacity()
+        if config.cluster.autoscaling and not (capacity.limits or capacity.total("GPU")):
+            log.warning(
+                "No node has a GPU now, so the workers will train on CPUs. If the autoscaler adds "
+                "GPUs, stop the run and set %s, such as GPU=32,CPU=320.",
+                LIMITS_VARIABLE,
+            )
+        return choose_placement(config, capacity, self.lone)
 
     def require_shared(self, storage: Location, *inputs: Location) -> None:
         connect()

@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from pipeline.cluster.autoscaler import LIMITS_VARIABLE
 from pipeline.cluster.compute import RayCompute
 from pipeline.cluster.connection import connect
 from pipeline.errors import UsageError
@@ -51,8 +52,9 @@ def _wait_for_gpus(gpus: int) -> None:
         return
     if (most := max(present, int((capacity.limits or {}).get("GPU", 0)))) < gpus:
         raise UsageError(
-            f"--gpus is {gpus}, and the cluster can have at most {most}. Add nodes, raise the "
-            "autoscaler's limit, or leave --gpus out to see what each node offers."
+            f"--gpus is {gpus}, and the cluster can have at most {most}. Add nodes, or leave "
+            "--gpus out to see what each node offers. If an autoscaler adds them, set "
+            f"{LIMITS_VARIABLE} to the most that it may provide, such as GPU=32,CPU=320."
         )
     log.info("Waiting for %d GPUs; the cluster has %d now.", gpus, present)
     ray.get(ray.util.placement_group([{"GPU": 1}] * gpus).ready())

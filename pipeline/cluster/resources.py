@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from pipeline.cluster.autoscaler import LIMITS_VARIABLE
 from pipeline.config import Config
 from pipeline.errors import UsageError
 from pipeline.stages.compute import Placement, workers_wanted
@@ -55,8 +56,9 @@ def choose_placement(config: Config, capacity: Capacity, lone: bool = True) -> P
         each_needs = " and ".join(f"{amount} {name}" for name, amount in needs(placement).items())
         raise UsageError(
             f"cluster.workers is {cluster.workers or workers}, and the cluster has room for {room} "
-            f"with {each_needs} each. Lower cluster.workers or cluster.cpus_per_worker, add nodes, "
-            "or set cluster.autoscaling=true to wait for them."
+            f"with {each_needs} each. Lower cluster.workers or cluster.cpus_per_worker, or add "
+            f"nodes. If an autoscaler adds them, set {LIMITS_VARIABLE} to the most that it may "
+            "provide, such as GPU=32,CPU=320."
         )
     per_node = min(workers, max(1, *capacity.room_for(placement)))
     return replace(placement, workers=workers, per_node=per_node, share=workers / room)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import ray
 
+from pipeline.cluster.autoscaler import autoscaler_limits
 from pipeline.cluster.resources import Capacity, choose_placement, needs
 from pipeline.config import Config
 from pipeline.errors import PipelineError, UsageError
@@ -21,7 +22,7 @@ SECONDS_BEFORE_GROWING = 30.0
 
 def present_capacity() -> Capacity:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return Capacity(nodes, ray._private.state.state.get_max_resources_from_cluster_config())
+    return Capacity(nodes, autoscaler_limits())
 
 
 def _free_room(placement: Placement) -> int:

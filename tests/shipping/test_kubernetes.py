@@ -8,6 +8,7 @@ import yaml
 from jsonschema import Draft4Validator
 
 from pipeline.cli import build_parsers
+from pipeline.cluster.autoscaler import LIMITS_VARIABLE, parse_limits
 from pipeline.config import DataConfig
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
@@ -135,6 +136,21 @@ def test_entry_points_are_commands_that_we_accept(rendered, folder):
     assert (REPOSITORY / script).is_file()
     args = build_parsers()[1][(REPOSITORY / script).stem].parse_intermixed_args(arguments)
     resolve(read_recipe(args.recipe), parse_overrides(args.settings), "pretrain")
+
+
+@pytest.mark.parametrize("folder", WITH_RAY)
+def test_the_head_knows_how_far_its_autoscaler_may_go(rendered, folder):
+    (manifest,) = rendered(folder)
+    head, workers = groups(manifest)
+    env = {v["name"]: v["value"] for v in head["template"]["spec"]["containers"][0]["env"]}
+    if not cluster_spec(manifest)["enableInTreeAutoscaling"]:
+        assert LIMITS_VARIABLE not in env
+        return
+    pod = workers["template"]["spec"]["containers"][0]["resources"]["requests"]
+    assert parse_limits(env[LIMITS_VARIABLE]) == {
+        "GPU": workers["maxReplicas"] * int(pod["nvidia.com/gpu"]),
+        "CPU": workers["maxReplicas"] * int(pod["cpu"]),
+    }
 
 
 def test_kueue_gets_a_job_of_fixed_size_whose_resources_its_queue_covers(rendered):

@@ -1,5 +1,7 @@
 """MinIO, an MLflow server and a Ray cluster, on loopback."""
 
+import json
+import os
 import secrets
 import shutil
 import socket
@@ -31,9 +33,14 @@ def kill_tree(root):
 
 
 @contextmanager
-def serving(command, health_url, log):
+def serving(command, health_url, log, env=None):
     with log.open("w") as output:
-        server = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
+        server = psutil.Popen(
+            list(map(str, command)),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+        )
     try:
         deadline = time.monotonic() + 180
         while True:
@@ -127,3 +134,56 @@ def ray_cluster(nodes):
         for _ in range(nodes - 1):
             cluster.add_node()
         yield cluster.address, cluster.dashboard
+
+
+@contextmanager
+def autoscaling_cluster(folder, most_nodes, gpus=0):
+    """A head without CPUs, whose autoscaler starts nodes of one CPU on this machine.
+
+    Their GPUs are only numbers. Yields a driver's environment.
+    Ray's own AutoscalingCluster ends every Ray on the machine.
+    """
+    from ray.autoscaler._private.fake_multi_node import node_provider
+
+    address, dashboard = f"127.0.0.1:{free_port()}", free_port()
+    head, head_id = node_provider.FAKE_HEAD_NODE_TYPE, node_provider.FAKE_HEAD_NODE_ID
+    resources = {"CPU": 1, "GPU": gpus, "object_store_memory": 400_000_000}
+    config = {
+        "cluster_name": "tests",
+        "provider": {
+            "type": "external",  # "fake_multinode" reads a file that Ray's wheel lacks
+            "module": f"{node_provider.__name__}.FakeMultiNodeProvider",
+            "gcs_address": address,
+            "launch_multiple": True,
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "max_workers": most_nodes,
+        "head_node_type": head,
+        "available_node_types": {
+            head: {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "node": {"resources": resources, "node_config": {}, "max_workers": most_nodes},
+        },
+        "cluster_synced_files": [],
+        **{f"{role}setup_commands": [] for role in ("", "head_", "worker_")},
+        **{f"{role}_start_ray_commands": [] for role in ("head", "worker")},
+    }
+    (file := folder / "autoscaler.json").write_text(json.dumps(config))
+    command = [
+        *(BIN / "ray", "start", "--head", "--block", "--autoscaling-config", file),
+        *("--num-cpus", 0, "--object-store-memory", resources["object_store_memory"]),
+        *("--port", address.split(":")[1], "--dashboard-port", dashboard),
+        *("--dashboard-agent-listen-port", free_port()),
+    ]
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+    env = {
+        "RAY_FAKE_CLUSTER": "1",
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),  # or Ray refuses the nodes
+        "RAY_enable_autoscaler_v2": "1",  # as in infra/kubernetes
+        "RAY_CLOUD_INSTANCE_ID": head_id,
+        "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head_id,
+    }
+    health = f"http://127.0.0.1:{dashboard}/api/gcs_healthz"
+    with serving(command, health, folder / "ray.log", env | token):
+        yield {"RAY_ADDRESS": address, **token}

@@ -28,6 +28,9 @@ spec:
             envFrom:
               - configMapRef: {name: virtex}
               - secretRef: {name: virtex-credentials, optional: true}
+            env:
+              # maxReplicas times a worker pod's. Without it, a job counts only the nodes that are up.
+              - {name: VIRTEX_AUTOSCALER_LIMITS, value: "GPU=32,CPU=320"}
             # Every run, trial and stage has its driver here, and each imports torch.
             resources:
               requests: {cpu: "4", memory: 32Gi, ephemeral-storage: 80Gi}

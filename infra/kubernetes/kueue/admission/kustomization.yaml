@@ -9,6 +9,8 @@ patches:
       - {op: add, path: /spec/suspend, value: true}
       - {op: replace, path: /spec/rayClusterSpec/enableInTreeAutoscaling, value: false}
       - {op: remove, path: /spec/rayClusterSpec/autoscalerOptions}
+      - {op: test, path: /spec/rayClusterSpec/headGroupSpec/template/spec/containers/0/env/0/name, value: VIRTEX_AUTOSCALER_LIMITS}
+      - {op: remove, path: /spec/rayClusterSpec/headGroupSpec/template/spec/containers/0/env/0}
       - {op: replace, path: /spec/rayClusterSpec/workerGroupSpecs/0/replicas, value: &pods 1}
       - {op: replace, path: /spec/rayClusterSpec/workerGroupSpecs/0/minReplicas, value: *pods}
       - {op: replace, path: /spec/rayClusterSpec/workerGroupSpecs/0/maxReplicas, value: *pods}
