@@ -43,7 +43,7 @@ def print_scores(run: str, root: Path, labels: dict[str, str]) -> None:
 
     world = World.single_process()
     matcher = load_matcher(RunFolder(storage_root(), run), world.device)
-    score = matcher.scorer(list(map(matcher.encoder.encode, texts)))
+    score = matcher.scorer(list(map(matcher.query, texts)))
     inputs = inputs_from_paths([root / "val", root / "train"])
     batches = batch_outputs(lambda x: score(*matcher.features(x)), inputs, 32, matcher.data, world)
     scores = np.concatenate([batch.rows for batch in batches])
@@ -58,7 +58,7 @@ def print_scores(run: str, root: Path, labels: dict[str, str]) -> None:
 
 def scorings(matcher: Matcher, pixels: Tensor, labels: list[str]) -> Iterator[tuple[str, Tensor]]:
     """Yields each way to score a captioner, with its scores (images, labels)."""
-    model, queries = matcher.model, list(map(matcher.encoder.encode, labels))
+    model, queries = matcher.model, list(map(matcher.query, labels))
     assert isinstance(model, Bicaptioning)
 
     def likelihoods(grid: Tensor, with_end: bool) -> Tensor:

@@ -44,6 +44,7 @@ __all__ = [
     "DamagedError",
     "PipelineError",
     "UsageError",
+    "adapt",
     "caption",
     "clean",
     "delete",
@@ -68,6 +69,56 @@ __all__ = [
 ]
 
 Result = dict[str, Any]
+
+_SHARED_WITH_FEW_SHOT = (
+    "cluster.",
+    "tracking.",
+    "data.image_size",
+    "data.eval_crop",
+    "data.value_range",
+    "data.loader_workers",
+    "train.precision",
+)
+
+
+@exclusive_api_call
+def adapt(
+    source: PathOrUrl | Sequence[PathOrUrl],
+    *more_sources: PathOrUrl,
+    images: PathOrUrl | None = None,
+    backbone: PathOrUrl | None = None,
+    labels: PathOrUrl | None = None,
+    name: str | None = None,
+    settings: UserSettings | None = None,
+    local: bool = False,
+    storage: PathOrUrl | None = None,
+) -> Result:
+    """Shards captioned images, and adapts a pretrained `backbone` to them with the recipe "adapt".
+
+    `source` and `images` are those of `shard`. Returns what `pretrain` does. Its `metrics` have
+    `search_recall` and `start_search_recall` and, given the labelled images `labels`, the few-shot
+    scores `top1` and `start_top1`.
+    """
+    given = arguments.overrides(settings) | (
+        {"init.backbone": os.fspath(backbone)} if backbone else {}
+    )
+    of_task = {k: v for k, v in given.items() if k.startswith(("few_shot.", "transfer.few-shot."))}
+    of_run = {key: value for key, value in given.items() if key not in of_task}
+    shared = {k: v for k, v in of_run.items() if k.startswith(_SHARED_WITH_FEW_SHOT)}
+    _, config = arguments.config("adapt", of_run, PRETRAIN)
+    _, few_shot = arguments.config("adapt", shared | of_task, "few-shot")
+    from pipeline.commands.adapt import adapt
+
+    return adapt(
+        [os.fspath(each) for each in (*arguments.as_list(source), *more_sources)],
+        arguments.location(images),
+        arguments.location(labels),
+        config,
+        few_shot,
+        storage_root(storage),
+        arguments.compute(local),
+        name,
+    )
 
 
 @exclusive_api_call

@@ -95,7 +95,8 @@ class ModelConfig:
     """Freeze the backbone's BatchNorm statistics, also in the layers that are trained."""
     distill: NotNegative = 0.0
     """The weight of a loss that keeps the pooled features near those of the starting weights. With
-    a larger value the backbone forgets less, and gains less on your data."""
+    a larger value the backbone forgets less, and gains less on your data. With `adapt.align` it
+    applies to generated images and to `adapt.keep_images`, and otherwise to the training images."""
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     """The settings of your own objective, such as `model.options.temperature=0.1`."""
     pre_norm: bool = False
@@ -164,7 +165,7 @@ class DataConfig:
     """Captions are truncated to this many tokens, including the start and end tokens."""
     image_size: Pixels = 224
     """The side, in pixels, of the square image that the backbone gets. `auto`: the size that the
-    backbone declares."""
+    backbone declares. With `adapt.align`, that is 224 if it declares more than 256."""
     early_scale: PositiveShare = 1.0
     """Early pretraining steps use smaller images: `data.image_size` times this factor, but at least
     32 px."""
@@ -211,6 +212,14 @@ class DataConfig:
     max_val_images: Count | None = None
     """The largest number of images that pretraining validates on. They are the same images each
     time. Unset: all validation images."""
+    exclude_val_of: str | None = None
+    """Labelled images, as `virtex transfer few-shot` reads them. Pretraining leaves out the files
+    that this task scores on. `virtex adapt --labels` sets it."""
+
+    @property
+    def augments(self) -> bool:
+        """True unless random crops, flips and colour jitter are all off."""
+        return self.min_crop_area < 1 or self.flip > 0 or self.jitter > 0
 
     def size_at(self, share_of_steps: float) -> int:
         """Returns the training image size once this share of the steps has passed."""
@@ -330,6 +339,8 @@ class OptimConfig:
     earlier_steps: Whole = 0
     """The steps trained before this run; `init.continue_run` sets it. The learning rate schedule,
     the sample order and the image size go on from there."""
+    layer_decay: PositiveShare = 1.0
+    """Each of the backbone's layers gets this share of the next layer's learning rate."""
 
 
 @dataclass(frozen=True)
@@ -347,11 +358,32 @@ class ProbeConfig:
     keep_start: bool = False
     """Return the starting weights unless the trained weights beat them by more than the standard
     error of the difference. The probe on `probe.data` decides if that is set, and otherwise the
-    caption probe."""
+    cluster probe."""
     fast: bool = False
     """Fit the probe on `probe.data` with one ridge regression for all classes, on the device. On
     VOC this replaces the SVMs, so the score cannot be compared with the paper's. Class folders
     give it at most 7,500 images, instead of 15,000."""
+
+
+@dataclass(frozen=True)
+class AdaptConfig:
+    """The `adapt.` settings: improving existing weights, and searching with them."""
+
+    align: NotNegative = 0.0
+    """The weight, beside the objective's losses, of those that align the pooled features with the
+    captions. 0 turns them off. docs/adapt.md describes them."""
+    keep_images: str | None = None
+    """A folder of images whose features should stay as they are, beside the generated ones. They
+    need no captions, and up to 4,000 are used."""
+    strengths: Annotated[tuple[PositiveShare, ...], Len(1)] = (1.0,)
+    """With `probe.keep_start`, the shares of the trained weights to try in an average with the
+    starting weights. The first that beats the start becomes the run's backbone."""
+    text_encoder: str | None = None
+    """A pretrained sentence encoder for `virtex search` and `predict --labels`: its name on
+    huggingface.co, or its folder. The run keeps a copy. Unset: they use the objective's head."""
+    cache_gb: NotNegative = 4.0
+    """The memory, in GB for each worker, in which `adapt.align` may keep the frozen layers' output.
+    If that needs more, or images are augmented, those layers run in every step."""
 
 
 @dataclass(frozen=True)
@@ -506,3 +538,4 @@ class Config:
     few_shot: FewShotConfig = FewShotConfig()
     auto: tuple[str, ...] = ()
     """The keys that were given as `auto`. The backbone or the dataset decides their values."""
+    adapt: AdaptConfig = AdaptConfig()

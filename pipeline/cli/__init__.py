@@ -37,6 +37,13 @@ class _Parser(ArgumentParser):
 
 
 COMMANDS = {
+    "adapt": Command(
+        api.adapt,
+        arguments.add_adapt,
+        output.format_adapt,
+        "Improve a pretrained backbone on your captioned images, and compare it with the download. "
+        "Repeat the command to resume.",
+    ),
     "shard": Command(
         api.shard,
         arguments.add_shard,
@@ -161,7 +168,8 @@ COMMANDS = {
         "Check that every node of the cluster is ready for training, and say how to fix problems.",
     ),
 }
-_RESUMABLE = ("shard", "pretrain", "transfer", "sweep", "run")
+_PATHS_BEFORE_SETTINGS = {"adapt": "source", "embed": "images"}
+_RESUMABLE = ("adapt", "shard", "pretrain", "transfer", "sweep", "run")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -170,8 +178,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     top, parsers = build_parsers()
     name = top.parse_args(argv[:1]).command
     command, args = COMMANDS[name], parsers[name].parse_intermixed_args(argv[1:])
-    if name == "embed":  # argparse gives both lists to the first
-        args.images, args.settings = arguments.separate_settings(args.images + args.settings)
+    if paths := _PATHS_BEFORE_SETTINGS.get(name):  # argparse gives both lists to the first
+        vars(args)[paths], args.settings = arguments.separate_settings(
+            vars(args)[paths] + args.settings
+        )
     keywords = {key: value for key, value in vars(args).items() if key != "json"}
     log_to_stderr()
     _import_from_current_folder()

@@ -26,8 +26,27 @@ BACKBONE_HELP = "a run's name, timm:NAME, a timm folder, a weights file, random 
 _SETTING = re.compile(r"[a-z_]+(\.[\w-]+)+\s*=")
 
 
-def add_shard(parser: ArgumentParser) -> None:
-    """Adds the arguments of `virtex shard`."""
+def add_adapt(parser: ArgumentParser) -> None:
+    """Adds the arguments of `virtex adapt`."""
+    _add_source(parser)
+    parser.add_argument(
+        "--backbone",
+        help="the weights to improve: timm:NAME, a timm folder, a weights file or a run's name "
+        "(default: DINOv2 ViT-S/14)",
+    )
+    parser.add_argument(
+        "--labels",
+        metavar="ROOT",
+        help="class folders or a table of labels, to measure 5-shot accuracy before and after. "
+        "Training does not use them",
+    )
+    _add_run_name(parser)
+    _add_settings(parser)
+    _add_local(parser)
+
+
+def _add_source(parser: ArgumentParser) -> None:
+    """Adds the captions to read, and --images."""
     parser.add_argument(
         "source",
         metavar="SOURCE",
@@ -35,12 +54,17 @@ def add_shard(parser: ArgumentParser) -> None:
         help="the captions: a table, a JSON file, Parquet files, a COCO folder, Flickr's caption "
         "file, a folder with .txt files or metadata.jsonl, or WebDataset tars (see docs/inputs.md)",
     )
-    parser.add_argument("--name", metavar="DATASET", required=True, help="the dataset's name")
     parser.add_argument(
         "--images",
         metavar="DIR",
         help="the folder of the images, if they are not found near the captions",
     )
+
+
+def add_shard(parser: ArgumentParser) -> None:
+    """Adds the arguments of `virtex shard`."""
+    _add_source(parser)
+    parser.add_argument("--name", metavar="DATASET", required=True, help="the dataset's name")
     parser.add_argument(
         "--split",
         metavar="NAME",
@@ -292,7 +316,7 @@ def add_embed(parser: ArgumentParser) -> None:
 
 
 def separate_settings(images: list[str]) -> tuple[list[str], list[str]]:
-    """Splits the positional arguments of `virtex embed` into images and `key=value` settings."""
+    """Splits a command's positional arguments into paths and `key=value` settings."""
     settings = [each for each in images if _SETTING.match(each) and not os.path.exists(each)]
     return [each for each in images if each not in settings], settings
 

@@ -1,5 +1,6 @@
 """Formats each command's result as text for a person."""
 
+import shlex
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from pipeline.cli.plan_output import format_plan
 from pipeline.commands.arguments import SHOWN_SCORE
 from pipeline.commands.disk.listing import format_bytes, format_summary
-from pipeline.errors import count_with_noun, shortened_list
+from pipeline.errors import count_with_noun, shortened_list, without_secrets
 from pipeline.io.storage import Location, storage_root
 from pipeline.task_table import TRANSFER_TASKS, TRIAL_PROBES
 from pipeline.tracking.client import how_to_open_mlflow
@@ -23,12 +24,56 @@ _TASK_METRICS = {
 }
 """Each task's metrics, without variants of its first one, such as box_AP50 of box_AP."""
 _STUDY_METRICS = {"val_loss", "CIDEr", "train_images", *_TASK_METRICS}
-_COMPARISON_METRICS = {"start_caption_probe", "trained_caption_probe", "caption_probe_error"}
+_COMPARISON_METRICS = {
+    form.format(probe)
+    for probe in ("caption_probe", "cluster_probe")
+    for form in ("start_{}", "trained_{}", "{}_error")
+}
 _SWEEP_METRICS = {"val_loss", "val_retrieval"} | {
     f"{prefix}_{TRANSFER_TASKS[task].metrics[0]}"
     for task in TRIAL_PROBES
     for prefix in ("best_probe", task)
 }
+
+
+def format_adapt(result: dict[str, Any], args: Namespace) -> str:
+    """Returns the table of before and after, which weights were kept, and what to do next."""
+    metrics, name = result["metrics"], shlex.quote(result["name"])
+    titles = {
+        "top1": f"{result.get('shots')}-shot top-1 on your labels",
+        "search_recall": "search recall at 10",
+        "cluster_probe": "cluster probe (needs no labels)",
+    }
+    rows = [
+        [title, f"{before:.1f}", f"{after:.1f}", f"{after - before:+.1f}"]
+        for key, title in titles.items()
+        if key in metrics
+        for before, after in [(metrics[f"start_{key}"], metrics[key])]
+    ]
+    lines = [
+        f"{result['name']}: {result['backbone_label']} on {result['train_images']:,} images, "
+        f"checked on {result['eval_images']:,} others",
+        _table([["", "before", "after", "gain"], *rows]),
+        result["summary"][-1],
+    ]
+    if result["kept_start"]:
+        lines.append(
+            "To get a gain, try captions that name what tells your images apart, more images, or "
+            "another --backbone. `virtex inspect "
+            f"{result['dataset']}` shows whether the captions fit their images."
+        )
+    elif metrics.get("top1", 0) < metrics.get("start_top1", 0):
+        lines.append(
+            "On your labels it scores below the start. To let them choose the weights, repeat the "
+            "command with probe.data=CLASS_FOLDERS and another --name."
+        )
+    storage = f" --storage {shlex.quote(without_secrets(args.storage))}" if args.storage else ""
+    lines += [
+        f"Backbone: {result['backbone']}",
+        _mlflow_line(args),
+        f'Next: virtex search {name} "some words" IMAGES{storage}',
+    ]
+    return "\n".join(lines)
 
 
 def format_shard(result: dict[str, Any], args: Namespace) -> str:

@@ -124,8 +124,9 @@ def _load_embedder(
             matcher = load_matcher(source.run, torch.device("cpu"))
         if not (matcher and matcher.has_joint_space):
             raise UsageError(
-                f"{source.label} has no joint image and text space. --joint needs a run with a "
-                "contrastive term: --recipe adapt, model.contrast or model.objective=contrastive. "
+                f"{source.label} has no joint image and text space. --joint needs a run with "
+                "adapt.text_encoder, as --recipe adapt has, or with a contrastive term: "
+                "model.contrast or model.objective=contrastive. "
                 "Leave out --joint for the backbone's features, or give `virtex search` the images."
             )
         backbone, own = matcher.model.backbone, matcher.data

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pipeline.config import Config, ModelConfig
-from pipeline.data.content import Hasher
+from pipeline.data.content import Hasher, ImageFiles
 from pipeline.data.shards.cache import changed_tar_error
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.mixture import Corpus, parse_shares
@@ -16,6 +16,7 @@ from pipeline.data.shards.verification import require_same_tars
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.data.value_range import ValueRange, parse_value_range
 from pipeline.errors import UsageError
+from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, require_writable
 from pipeline.model.backbone_settings import declared_spec, require_image_size, with_backbone
 from pipeline.model.backbone_sources import about_backbone
@@ -24,6 +25,7 @@ from pipeline.model.objectives import objective_class
 from pipeline.model.objectives.base import Objective, TextualObjective
 from pipeline.model.objectives.bicaptioning import Bicaptioning
 from pipeline.model.objectives.custom import code_fingerprint, is_custom, require_same_code
+from pipeline.model.text_encoder import TextEncoderSource
 from pipeline.recipes.keys import PRETRAIN, settings_of
 from pipeline.runs.folder import Result, RunFolder, RunRecord, named_run
 from pipeline.runs.identity import Experiment, LegacyInputs
@@ -32,10 +34,11 @@ from pipeline.runtime.compute import Compute, Placement, PreparedRun
 from pipeline.runtime.execution import execute_run
 from pipeline.runtime.preflight import require_batch_statistics, require_cache
 from pipeline.tasks.datasets import CaptionDataset, find_captions
+from pipeline.tasks.pretraining.anchors import open_kept_images
 from pipeline.tasks.pretraining.assembly import WorkerInputs, assemble
 from pipeline.tasks.pretraining.automatic import with_automatic_values
 from pipeline.tasks.pretraining.caption_probe import FEWEST_SCORED_IMAGES, CaptionProbe
-from pipeline.tasks.pretraining.corpus import open_corpus
+from pipeline.tasks.pretraining.corpus import open_corpus, scored_files
 from pipeline.tasks.pretraining.given_tokenizer import (
     GivenTokenizer,
     find_tokenizer,
@@ -50,6 +53,8 @@ from pipeline.tasks.pretraining.inputs import (
     splits_read,
 )
 from pipeline.tasks.pretraining.probe import ProbeData, open_probe
+from pipeline.tasks.pretraining.sample import Sample
+from pipeline.tasks.pretraining.search import store_search_head
 from pipeline.tasks.pretraining.validation import CHOICES
 from pipeline.tasks.pretraining.vocabulary import train_tokenizer, warn_about_lost_text
 from pipeline.tasks.pretraining.warm_start import (
@@ -79,6 +84,9 @@ class PretrainPlan:
     """The datasets' fingerprints, to notice if one is replaced."""
     tokenizer: GivenTokenizer | None = None
     """The Hugging Face tokenizer that the run uses, if any."""
+    text_encoder: TextEncoderSource | None = None
+    kept: ImageFiles | None = None
+    """The images of `adapt.keep_images`."""
 
 
 def pretrain(
@@ -137,11 +145,38 @@ def plan_pretraining(recipe: str, config: Config, captions: CaptionDataset) -> P
         others["tokenizer"] = tokenizer.identity
     if is_custom(config.model.objective):
         others["objective"] = code_fingerprint(config.model.objective)
+    encoder, kept, config = _adaptation_inputs(config, hasher)
+    if encoder:
+        others["text_encoder"] = encoder.identity
+    if kept:
+        others["keep_images"] = fingerprint(kept.survey.digest)
+    if labels := config.data.exclude_val_of:
+        others["excluded"] = fingerprint(sorted(scored_files(Location.parse(labels), hasher)))
     start = warm_start.source.run if warm_start else None
     inputs = of_data | others | start_inputs(start) | ({"probe": probe.content} if probe else {})
     legacy = _legacy_inputs(config, captions, probe, start, others)
     experiment = Experiment(PRETRAIN, recipe, config, inputs, legacy)
-    return PretrainPlan(experiment, dataset, probe, warm_start, of_data, tokenizer)
+    return PretrainPlan(experiment, dataset, probe, warm_start, of_data, tokenizer, encoder, kept)
+
+
+def _adaptation_inputs(
+    config: Config, hasher: Hasher
+) -> tuple[TextEncoderSource | None, ImageFiles | None, Config]:
+    """Returns what the `adapt.` settings point at, and the config with their absolute paths."""
+    adapt, encoder, kept = config.adapt, None, None
+    if adapt.align and config.data.early_scale != 1:
+        raise UsageError("adapt.align trains at one image size. Set data.early_scale=1.")
+    if adapt.text_encoder:
+        encoder = TextEncoderSource.find(adapt.text_encoder)
+        adapt = replace(adapt, text_encoder=encoder.name)
+    if adapt.keep_images:
+        if not (adapt.align and config.model.distill):
+            raise UsageError(
+                "adapt.keep_images needs adapt.align and model.distill above 0. Use --recipe adapt."
+            )
+        kept = open_kept_images(Location.parse(adapt.keep_images), hasher)
+        adapt = replace(adapt, keep_images=kept.root.url)
+    return encoder, kept, replace(config, adapt=adapt)
 
 
 def _legacy_inputs(
@@ -198,6 +233,8 @@ def _prepare(
     """Makes the last checks, stores the tokenizer, and returns the function for the workers."""
     inputs, tokenizer = check_inputs(plan, run, compute, placement)
     config, corpus, warm_start = inputs.config, inputs.corpus, plan.warm_start
+    if plan.text_encoder and not (run.record() and run.text_encoder.is_file()):
+        plan.text_encoder.load().save(run.text_encoder)
     if not _has_tokenizer(run):
         run.write_tokenizer(tokenizer.model, is_hugging_face=tokenizer.is_hugging_face)
     value_range = config.data.value_range
@@ -242,7 +279,7 @@ def check_inputs(
     tokenizer = Tokenizer(run.tokenizer.read_bytes()) if is_stored else tokenizer_for(plan, corpus)
     if not objective_class(config.model.objective).needs_categories:
         warn_about_lost_text(tokenizer, corpus.train, config.data)
-    return WorkerInputs(corpus, probe, start, config), tokenizer
+    return WorkerInputs(corpus, probe, start, config, plan.kept), tokenizer
 
 
 def _require_same_datasets(plan: PretrainPlan) -> None:
@@ -304,8 +341,9 @@ def _train_on_worker(inputs: WorkerInputs, run: RunFolder, world: World) -> Outc
     config, probe, baseline = inputs.config, parts.probe, parts.baseline
     model, backbone = parts.pretraining.model, parts.pretraining.model.backbone
     if baseline:
+        adaptation, is_teacher = parts.pretraining.adaptation, not config.init.continue_run
         with as_baseline(inputs.start, model):
-            baseline.score_start(backbone, run)
+            baseline.score_start(adaptation.start_features() if adaptation and is_teacher else None)
 
     with cudnn_benchmark():  # the images have one size, or two
         state = train(parts.task, config, run, world)
@@ -316,17 +354,22 @@ def _train_on_worker(inputs: WorkerInputs, run: RunFolder, world: World) -> Outc
     if model_step != best_step and world.is_rank_zero:
         save_model(model, config.model, run.model)
     load_best(model, state, Checkpoints(run.checkpoints))
-    comparison = baseline.compare(backbone, best_step) if baseline else None
+    if model_step == best_step and world.is_rank_zero:
+        save_model(model, config.model, run.model)
+    comparison, features = baseline.choose(best_step) if baseline else (None, None)
     keeps_start = comparison is not None and comparison.keeps_start
     if world.is_rank_zero:
-        if model_step == best_step:
-            save_model(model, config.model, run.model)
-        weights = baseline.weights if baseline and keeps_start else backbone.state_dict()
-        save_backbone(weights, backbone.spec, run.backbone)
+        save_backbone(backbone.state_dict(), backbone.spec, run.backbone)
 
     metrics = state.metrics | (
         {f"best_{probe.metric}": state.selection.best_score} if probe else {}
     )
+    if config.adapt.text_encoder:
+        assert parts.sample
+        start = baseline.start_features if baseline else None
+        features = parts.sample.features(backbone, config, world) if features is None else features
+        fit = partial(store_search_head, parts.sample, features, start, config, run, world)
+        metrics |= world.broadcast(fit() if world.is_rank_zero else {})
     details = {
         "seconds": state.seconds,
         "backbone_step": 0 if keeps_start else best_step,
@@ -411,17 +454,17 @@ def _log_advice(plan: PretrainPlan, corpus: Corpus) -> None:
             "probe.data is not set, so this run keeps its last checkpoint. The paper keeps "
             "the one with the best linear probe: set probe.data to a VOCdevkit for that."
         )
-    if config.probe.keep_start and not (plan.probe or CaptionProbe.of(corpus)):
+    if config.probe.keep_start and not (plan.probe or CaptionProbe.of(Sample.of(corpus, config))):
         log.warning(
-            "The caption probe needs %d validation images, and words that some images have and "
-            "others lack. Without it this run will return its starting weights. Add images or "
+            "The probes need %d validation images, and words that some images have and "
+            "others lack. Without them this run will return its starting weights. Add images or "
             "better captions, or set probe.data.",
             FEWEST_SCORED_IMAGES,
         )
 
 
 def shared_inputs(plan: PretrainPlan) -> list[Location]:
-    """Returns what all nodes must see: the probe's folder, and a tar of each external split."""
+    """Returns what all nodes must see: folders of images, and a tar of each external split."""
     tars = []
     for dataset, split in splits_read(plan.dataset, plan.experiment.config.data):
         for owner, own in dataset.owners(split):
@@ -429,4 +472,4 @@ def shared_inputs(plan: PretrainPlan) -> list[Location]:
                 tars.append(Location.parse(own.tars_in) / own.shards[0].name)
                 if not tars[-1].is_file():
                     raise changed_tar_error(tars[-1], owner.name)
-    return [plan.probe.root, *tars] if plan.probe else tars
+    return [*(each.root for each in (plan.probe, plan.kept) if each), *tars]

@@ -70,7 +70,9 @@ def _estimate(
     config, train = inputs.config, inputs.corpus.train
     log.info("Timing a few steps of %s on %s.", run.name, format_workers(placement))
     warn_of_smaller_batch_norm(config, placement)
-    outcome = compute.train(partial(forecast, inputs, tokenizer.model, run), placement, config)
+    encoder_bytes = plan.text_encoder.load().bytes if plan.text_encoder else 0
+    work = partial(forecast, inputs, tokenizer.model, encoder_bytes, run)
+    outcome = compute.train(work, placement, config)
     details = dict(outcome.details)
     start_up = time.monotonic() - began - details.pop("timing_seconds")
     parts = {"start_up": start_up} | details.pop("seconds_by_part")

@@ -83,7 +83,7 @@ def search(
     holds_images = list(map(_holds_images, images))
     others = [each for each, found in zip(images, holds_images, strict=True) if not found]
     files = [_open_joint_file(Location.parse(str(each)), matcher, run) for each in others]
-    query = matcher.encoder.encode(text)
+    query = matcher.query(text)
     inputs = ListedInputs(e for e, found in zip(images, holds_images, strict=True) if found)
     known = value_range or parse_value_range(matcher.data.value_range, "data.value_range")
     scaling = choose_range(known, sample_spans(inputs), "the input", "--value-range LOW HIGH")

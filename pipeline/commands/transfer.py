@@ -2,7 +2,6 @@
 
 import logging
 import re
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +14,6 @@ from pipeline.data.content import Hasher
 from pipeline.data.scenes import is_generated
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.overlap import warn_of_shared
-from pipeline.data.sources.files import read_image_file, read_in_order
 from pipeline.data.value_range import parse_value_range
 from pipeline.errors import PipelineError, UsageError
 from pipeline.io.storage import Location, require_writable
@@ -34,7 +32,12 @@ from pipeline.runtime.compute import Compute, Placement, PreparedRun
 from pipeline.runtime.execution import execute_run
 from pipeline.task_table import TRANSFER_TASKS
 from pipeline.tasks.base import Measure, RunContext, TransferTask, open_task
-from pipeline.tasks.pretraining.corpus import open_corpus, other_mixture_datasets
+from pipeline.tasks.pretraining.corpus import (
+    file_key,
+    file_keys,
+    open_corpus,
+    other_mixture_datasets,
+)
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
 
@@ -57,7 +60,7 @@ def transfer(
     task: str,
     recipe: str,
     config: Config,
-    backbone: str,
+    backbone: str | BackboneSource,
     root: Location,
     storage: Location,
     compute: Compute,
@@ -66,7 +69,7 @@ def transfer(
     """Plans and executes a transfer run, and returns its result."""
     named = named_run(storage, name) if name else None
     require_writable(storage)
-    source = find_backbone(backbone, storage, config)
+    source = find_backbone(backbone, storage, config) if isinstance(backbone, str) else backbone
     data = open_task(task, root, config, Hasher(storage, compute))
     plan, run = locate_plan(plan_transfer(recipe, config, source, data), storage, named)
     return run_transfer(plan, run, compute)
@@ -233,12 +236,8 @@ def _copies_in_pretraining(run: RunFolder, files: Sequence[Location], generated:
     stored = set()
     with suppress(PipelineError):  # a damaged dataset is not this run's concern
         for rows in filter(None, _pretraining_rows(run, generated)):
-            stored |= {(row["size"], row.get("crc32")) for row in islice(rows, MOST_COMPARED)}
-    if not (stored and files):
-        return 0
-    read = read_in_order(files[0], lambda f: read_image_file(Location(f.base), f.relative), files)
-    contents = (content for _, content in read if isinstance(content, bytes))
-    return sum((len(content), zlib.crc32(content)) in stored for content in contents)
+            stored |= set(map(file_key, islice(rows, MOST_COMPARED)))
+    return sum(key in stored for key in file_keys(files)) if stored and files else 0
 
 
 def _pretraining_rows(run: RunFolder, generated: bool) -> Iterator[Iterable[dict[str, Any]] | None]:
@@ -254,6 +253,9 @@ def _pretraining_rows(run: RunFolder, generated: bool) -> Iterator[Iterable[dict
             config = resolve(read_recipe(run.config.url), {})
             if is_custom(config.model.objective):  # its module may be absent here
                 config = replace(config, model=ModelConfig())
+            labels = Location.parse(config.data.exclude_val_of or run.location.url)
+            if not (labels.is_file() or labels.is_folder()):  # moved since
+                config = replace(config, data=replace(config.data, exclude_val_of=None))
             dataset = DatasetFolder(run.storage, record.about["dataset"])
             datasets = dataset, *other_mixture_datasets(dataset, config.data)
             is_stored = all(each.is_readable() for each in datasets)

@@ -67,7 +67,7 @@ def _augment_group(group: Sequence[_Stored], data: DataConfig, seed: int) -> Ite
     Decoding an image empties the processor's caches, so Python code between two decodes is slow.
     """
     jpegs = [open_lazily(each.file.image, each.reader.subset.scaling) for each in group]
-    randoms = [_generator(seed, each.pick) for each in group]
+    randoms = [sample_generator(seed, each.pick) for each in group]
     draws = [
         draw_augmentation(jpeg.width, jpeg.height, data, random) if jpeg else None
         for jpeg, random in zip(jpegs, randoms, strict=True)
@@ -82,10 +82,10 @@ def _augment_group(group: Sequence[_Stored], data: DataConfig, seed: int) -> Ite
 def _augment_whole_image(stored: _Stored, data: DataConfig, seed: int) -> Augmented:
     """Augments a sample after a full decode, which reports or replaces a damaged image."""
     reader, pick, file = stored
-    sample, random = reader.decode_file(file, pick.part, pick.row), _generator(seed, pick)
+    sample, random = reader.decode_file(file, pick.part, pick.row), sample_generator(seed, pick)
     return sample.with_image(random_view(sample.image, data, random)), random
 
 
-def _generator(seed: int, pick: SampleRef) -> np.random.Generator:
+def sample_generator(seed: int, pick: SampleRef) -> np.random.Generator:
     """Returns a sample's random generator in an epoch."""
     return generator("sample", seed, pick.epoch, pick.sample)

@@ -154,7 +154,7 @@ class ListedInputs(Sequence[Input]):
                 self._add_row("", None)
             elif place.is_folder():
                 self._roots.append((place, without_secrets(path)))
-                for name, size in _images_below(place):
+                for name, size in images_below(place):
                     self._add_row(name, size)
             else:
                 raise UsageError(f"There is no file or folder {place}. Check the path.")
@@ -254,7 +254,7 @@ def report_unreadable(image: Input, reason: str) -> dict[str, str]:
     return {"image": image.label, "reason": reason}
 
 
-def _images_below(folder: Location) -> Iterable[tuple[str, int | None]]:
+def images_below(folder: Location) -> Iterable[tuple[str, int | None]]:
     """Returns the sorted paths of a folder's images, with their sizes on remote storage."""
     images, others = ExternalSorter[tuple[str, int | None]](), []
     for name, size in _local_files(folder.path) if folder.is_local else folder.files().items():

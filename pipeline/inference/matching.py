@@ -1,27 +1,32 @@
 """Scores how well texts match images with a pretraining run, for search and zero-shot labels."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.config import DataConfig
 from pipeline.data.seeds import generator
 from pipeline.data.tokenizer import EOS, MASK, SOS, Tokenizer
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.inference.inputs import validation_view
-from pipeline.inference.queries import Query, QueryEncoder, caption_words
+from pipeline.inference.queries import Query, QueryEncoder, caption_words, sentence_query
 from pipeline.io.storage import access_errors
+from pipeline.model.formats.external import read_backbone
 from pipeline.model.formats.native import load_model
 from pipeline.model.objectives.base import Example, Objective, Pairs
 from pipeline.model.objectives.bicaptioning import Bicaptioning
 from pipeline.model.objectives.classification import TokenClassification
 from pipeline.model.objectives.masked_lm import MaskedLanguageModelling
 from pipeline.model.packing import Layout, packed_layout
+from pipeline.model.search_head import SCALE, SearchHead
+from pipeline.model.text_encoder import TextEncoder
 from pipeline.recipes.keys import IMPORT, PRETRAIN
 from pipeline.runs.folder import RunFolder, RunRecord, all_runs
 from pipeline.train.loader import to_device
@@ -101,17 +106,14 @@ def _targets(model: Objective, queries: Sequence[Query], device: torch.device) -
     return to_device(model.targets(list(map(_example, queries))), device)
 
 
-@dataclass(frozen=True)
-class Matcher:
-    """A run's trained backbone and head, which score images against texts.
+class Matcher(ABC):
+    """A run's backbone and head, which score images against texts.
 
-    The score is the cosine similarity if the model has a joint space, and otherwise the text's
-    log-likelihood or the objective's own `match`. It never depends on the other images.
+    A score never depends on the other images.
     """
 
-    model: Objective
-    """In eval mode."""
-    encoder: QueryEncoder
+    model: Any
+    """A module in eval mode, with a `backbone` and whatever else embeds the images."""
     data: DataConfig
     """The run's image size, crop and value range."""
 
@@ -123,22 +125,34 @@ class Matcher:
     @property
     def has_joint_space(self) -> bool:
         """True if images and texts can be embedded apart from each other."""
-        return _has_joint_space(self.model)
+        return True
+
+    @property
+    def favours_common_texts(self) -> bool:
+        """True if some texts score higher than others with any image, as in a likelihood."""
+        return False
 
     @property
     def scoring(self) -> str:
         """What the scores are, in words."""
-        if self.has_joint_space:
-            return "cosine similarity"
-        score = _pair_scorer(self.model)
-        return "match score" if score and score.func is _own_match else "log-likelihood"
+        return "cosine similarity"
 
     @property
+    @abstractmethod
     def logit_scale(self) -> float:
         """The factor that turns scores into logits: training's inverse temperature, or 1."""
-        if not self.has_joint_space:
-            return 1.0
-        return float(self._pairs(*self.blank_features(), [_NO_TEXT]).scale)
+
+    @abstractmethod
+    def query(self, text: str) -> Query:
+        """Returns a text as the model reads it. Warns of what it cannot read."""
+
+    @abstractmethod
+    def embed_images(self, grid: Tensor, pooled: Tensor) -> Tensor:
+        """Returns the images' unit vectors in the joint space."""
+
+    @abstractmethod
+    def embed_texts(self, queries: Sequence[Query]) -> Tensor:
+        """Returns the texts' unit vectors in the joint space."""
 
     def features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the grids and pooled features of uint8 pixels (images, height, width, 3)."""
@@ -151,6 +165,86 @@ class Matcher:
         size = self.data.image_size
         grid, pooled = self.features(torch.zeros(1, size, size, 3, device=self.device))
         return torch.zeros_like(grid), torch.zeros_like(pooled)
+
+    def scorer(self, queries: Sequence[Query]) -> Scorer:
+        """Returns the function that scores a batch's features against these texts."""
+        texts = self.embed_texts(queries)
+        return lambda grid, pooled: self.embed_images(grid, pooled) @ texts.T
+
+
+class EncoderMatcher(Matcher):
+    """Matches with the backbone that a run returned, its text encoder and its search head."""
+
+    def __init__(self, run: RunFolder, data: DataConfig) -> None:
+        backbone = read_backbone(run.backbone.read_bytes(), run.backbone).module()
+        self.head, self.data, self._run = SearchHead.read(run.search_head), data, run
+        self.model = nn.ModuleDict({"backbone": backbone, "head": self.head})
+        self.model.requires_grad_(False).eval()
+
+    @cached_property
+    def encoder(self) -> TextEncoder:
+        """The text encoder. Embedding images does not load it."""
+        return TextEncoder.read(self._run.text_encoder)
+
+    @property
+    def logit_scale(self) -> float:
+        """The search head's inverse temperature."""
+        return SCALE
+
+    def query(self, text: str) -> Query:
+        """Returns a text with the encoder's tokens."""
+        return sentence_query(text, self.encoder)
+
+    def embed_images(self, grid: Tensor, pooled: Tensor) -> Tensor:
+        """Returns the images' unit vectors in the joint space."""
+        return self.head.embed_images(pooled)
+
+    def embed_texts(self, queries: Sequence[Query]) -> Tensor:
+        """Returns the texts' unit vectors in the joint space."""
+        vectors = self.encoder.embed_tokens([each.tokens for each in queries])
+        return self.head.embed_texts(vectors.to(self.device))
+
+
+@dataclass
+class ObjectiveMatcher(Matcher):
+    """Matches with the backbone and the head that an objective has trained.
+
+    The score is the cosine similarity if the model has a joint space, and otherwise the text's
+    log-likelihood or the objective's own `match`.
+    """
+
+    model: Objective
+    encoder: QueryEncoder
+    data: DataConfig
+
+    def query(self, text: str) -> Query:
+        """Returns a text with the tokens of the run's tokenizer."""
+        return self.encoder.encode(text)
+
+    @property
+    def favours_common_texts(self) -> bool:
+        """True unless the model was trained to contrast."""
+        return not self.model.contrasts
+
+    @property
+    def has_joint_space(self) -> bool:
+        """True if images and texts can be embedded apart from each other."""
+        return _has_joint_space(self.model)
+
+    @property
+    def scoring(self) -> str:
+        """What the scores are, in words."""
+        if self.has_joint_space:
+            return super().scoring
+        score = _pair_scorer(self.model)
+        return "match score" if score and score.func is _own_match else "log-likelihood"
+
+    @property
+    def logit_scale(self) -> float:
+        """The factor that turns scores into logits: training's inverse temperature, or 1."""
+        if not self.has_joint_space:
+            return 1.0
+        return float(self._pairs(*self.blank_features(), [_NO_TEXT]).scale)
 
     def embed_images(self, grid: Tensor, pooled: Tensor) -> Tensor:
         """Returns the images' unit vectors in the joint space."""
@@ -174,16 +268,26 @@ class Matcher:
     def scorer(self, queries: Sequence[Query]) -> Scorer:
         """Returns the function that scores a batch's features against these texts."""
         if self.has_joint_space:
-            texts = self.embed_texts(queries)
-            return lambda grid, pooled: self.embed_images(grid, pooled) @ texts.T
+            return super().scorer(queries)
         score = _pair_scorer(self.model)
         assert score
         return lambda grid, pooled: torch.stack([score(grid, pooled, each) for each in queries], 1)
 
 
 def load_matcher(run: RunFolder, device: torch.device) -> Matcher:
-    """Loads a run's trained model and tokenizer. Raises UsageError if it cannot match texts."""
+    """Loads what a run matches texts with. Raises UsageError if it cannot match any."""
     record = _record_with_text_model(run)
+    matcher: Matcher
+    if "text_encoder" in record.inputs:
+        matcher = EncoderMatcher(run, validation_view(record))
+    else:
+        matcher = _objective_matcher(run, record)
+    matcher.model.to(device, memory_format=torch.channels_last)
+    return matcher
+
+
+def _objective_matcher(run: RunFolder, record: RunRecord) -> ObjectiveMatcher:
+    """Loads a run's trained model and tokenizer, on the CPU."""
     model, config = load_model(run.model)
     if not (_has_joint_space(model) or _pair_scorer(model)):
         raise UsageError(
@@ -198,8 +302,7 @@ def load_matcher(run: RunFolder, device: torch.device) -> Matcher:
     has_every_word = has_room and not tokenizer.is_hugging_face
     words = caption_words(record, run.storage) if record.task == PRETRAIN else frozenset()
     encoder = QueryEncoder(tokenizer, model.vocabulary.max_tokens, has_every_word, words)
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Matcher(model, encoder, validation_view(record))
+    return ObjectiveMatcher(model, encoder, validation_view(record))
 
 
 def _record_with_text_model(run: RunFolder) -> RunRecord:
@@ -212,13 +315,16 @@ def _record_with_text_model(run: RunFolder) -> RunRecord:
             f'There is no run "{run.name}" in {run.storage}.{did_you_mean(run.name, names)} '
             "Matching texts needs a pretraining run; `virtex status` lists the runs."
         )
+    files = [run.model, run.tokenizer]
+    if "text_encoder" in record.inputs:
+        files = [run.backbone, run.search_head, run.text_encoder]
     if record.task not in (PRETRAIN, IMPORT):
         problem = f"is a run of {record.task}, which reads no text. Name a pretraining run"
     elif not run.result():
         problem = "has not finished. Repeat its command, or wait for it"
     elif record.task == IMPORT and "tokenizer" not in record.inputs:
         problem = "has no tokenizer. Import it again with --tokenizer FILE and another --name"
-    elif missing := [str(file) for file in (run.model, run.tokenizer) if not file.is_file()]:
+    elif missing := [str(file) for file in files if not file.is_file()]:
         problem = f"is missing {' and '.join(missing)}. Restore that, or use another run"
     else:
         return record

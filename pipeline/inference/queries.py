@@ -11,6 +11,7 @@ from pipeline.data.tokenizer import EOS, SOS, UNKNOWN, Tokenizer, has_visible_te
 from pipeline.data.words import UNSPACED_LETTERS
 from pipeline.errors import PipelineError, UsageError, did_you_mean, shortened_list
 from pipeline.io.storage import Location
+from pipeline.model.text_encoder import TextEncoder
 from pipeline.runs.folder import RunRecord
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ MAX_CHARACTERS = 10_000
 MOST_IMAGES_READ = 20_000
 """The captions of a larger dataset would take too long to read for a warning."""
 
+_CUT = 'The run reads at most %d tokens, so a text is cut to "%s".'
 _WORD = re.compile(rf"[^\W\d_{UNSPACED_LETTERS}]+")
 """Letters of a script that puts spaces between words."""
 
@@ -46,20 +48,14 @@ class QueryEncoder:
 
     def encode(self, text: str) -> Query:
         """Returns the text's tokens. Warns of words that are unknown, and of a text that is cut."""
-        if len(text) > MAX_CHARACTERS:
-            raise UsageError(
-                f"A text or label may have at most {MAX_CHARACTERS:,} characters. Shorten it."
-            )
+        _require_short(text)
         spelled = text.replace("_", " ") if UNKNOWN in self._pieces("_") else text
         spelled = " ".join(_WORD.sub(self._in_known_case, word) for word in spelled.split())
         if not (has_visible_text(spelled) and (pieces := self._pieces(spelled))):
-            raise UsageError(f'"{text}" has no words to match. Give a word or a phrase.')
+            raise _no_words_error(text)
         tokens = [SOS, *pieces[: self.max_tokens - 2], EOS]
         if len(tokens) - 2 < len(pieces):
-            log.warning(
-                'The run reads at most %d tokens, so a text is cut to "%s".',
-                *(self.max_tokens - 2, self.tokenizer.decode(tokens)),
-            )
+            log.warning(_CUT, self.max_tokens - 2, self.tokenizer.decode(tokens))
         if unknown := tuple(dict.fromkeys(filter(self._is_unknown, spelled.split()))):
             hint = did_you_mean(unknown[0], sorted(self.caption_words))
             log.warning(
@@ -105,6 +101,31 @@ class QueryEncoder:
             len(self._pieces(letters)) > (1 if self.has_every_word else max(2, len(letters) // 2))
             for letters in _WORD.findall(word)
         )
+
+
+def sentence_query(text: str, encoder: TextEncoder) -> Query:
+    """Returns a text as a pretrained encoder reads it. Warns if it is cut."""
+    _require_short(text)
+    spelled = " ".join(text.replace("_", " ").split())
+    if not has_visible_text(spelled):
+        raise _no_words_error(text)
+    encoded = encoder.tokenizer.encode(spelled)
+    if encoded.overflowing:
+        log.warning(_CUT, len(encoded), spelled[: max(end for _, end in encoded.offsets)])
+    return Query(text, tuple(encoded.ids), ())
+
+
+def _require_short(text: str) -> None:
+    """Raises UsageError if a text is too long to be meant as a query."""
+    if len(text) > MAX_CHARACTERS:
+        raise UsageError(
+            f"A text or label may have at most {MAX_CHARACTERS:,} characters. Shorten it."
+        )
+
+
+def _no_words_error(text: str) -> UsageError:
+    """Returns the error for a text without anything to read."""
+    return UsageError(f'"{text}" has no words to match. Give a word or a phrase.')
 
 
 def caption_words(record: RunRecord, storage: Location) -> frozenset[str]:

@@ -30,11 +30,11 @@ class ZeroShotClassifier:
     def __init__(self, matcher: Matcher, labels: Sequence[str]) -> None:
         self.classes: Sequence[str] = list(labels)
         self.data, self._matcher = matcher.data, matcher
-        queries = list(map(matcher.encoder.encode, labels))
+        queries = list(map(matcher.query, labels))
         _require_distinct(queries)
         self._score, self._scale = matcher.scorer(queries), matcher.logit_scale
         self._priors = torch.zeros(1, len(labels), device=matcher.device)
-        if not matcher.model.contrasts:  # a similarity favours no text
+        if matcher.favours_common_texts:
             with torch.no_grad():  # a user's `match` may divide by zero
                 self._priors = self._score(*matcher.blank_features()).nan_to_num(0, 0, 0)
 

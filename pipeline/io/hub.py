@@ -1,7 +1,13 @@
-"""Downloads a file from huggingface.co."""
+"""Downloads files from huggingface.co."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
 
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def download_from_hub(repository: str, name: str, remedy: str) -> Location:
@@ -21,3 +27,19 @@ def download_from_hub(repository: str, name: str, remedy: str) -> Location:
             f"Cannot download {name} of {repository} from huggingface.co "
             f"({type(error).__name__}). {remedy}"
         ) from error
+
+
+def download_folder_from_hub(
+    repository: str, names: Sequence[str], optional: Sequence[str], remedy: str
+) -> Path:
+    """Returns the folder with these files of a repository, and those of `optional` that it has."""
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    files = [download_from_hub(repository, name, remedy) for name in names]
+    for name in optional:
+        try:
+            download_from_hub(repository, name, remedy)
+        except UsageError as error:
+            if not isinstance(error.__cause__, RemoteEntryNotFoundError):
+                raise
+    return Path(files[0].path).parent

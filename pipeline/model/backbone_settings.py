@@ -60,6 +60,11 @@ def with_backbone(config: Config, spec: BackboneSpec) -> Config:
     return replace(config, model=model, data=data, auto=auto)
 
 
+def takes_size(spec: BackboneSpec, size: int) -> bool:
+    """True if the backbone can take images of this size."""
+    return accepts_size(build_backbone(spec).eval(), size)
+
+
 def require_image_size(spec: BackboneSpec, size: int, setting: str) -> None:
     """Raises UsageError, with sizes that work, if the backbone cannot take this image size."""
     if not spec.is_timm:

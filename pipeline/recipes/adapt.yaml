@@ -1,21 +1,28 @@
 # Improves downloaded weights on your own captions, and keeps them if it cannot (docs/adapt.md).
 #
-#   virtex pretrain --recipe adapt --data DATASET init.backbone=timm:resnet50.a1_in1k
+#   virtex adapt captions.csv
+#   virtex pretrain --recipe adapt --data DATASET
 extends: fast
 
+adapt:
+  align: 4
+  strengths: [0.85, 0.4]
+  text_encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 model:
   objective: forward
   width: 128
   init_std: 0.05
-  contrast: 3
-  freeze: 0.65
+  contrast: 0
+  freeze: 0.78
   freeze_batch_norm: true
   distill: 3
 data:
   image_size: auto
   eval_crop: auto
   early_scale: 1
-  min_crop_area: 0.6
+  # No augmentation, so that the frozen layers run once for each image.
+  min_crop_area: 1
+  flip: 0
   jitter: 0
   min_held_out: 300
   keep_text: true
@@ -27,8 +34,8 @@ train:
   log_every: 10
   # Few enough to take under 5% of ten minutes, even at 8 ms a step (docs/performance.md).
   eval_every: 30000
-  min_evaluations: 2
-optim: {lr: 0.003, backbone_lr: 0.012, relative_backbone_lr: true}
+  min_evaluations: 1
+optim: {lr: 0.003, backbone_lr: 0.025, relative_backbone_lr: true, layer_decay: 0.5}
 probe: {keep_start: true, every: 30000, fast: true}
 cluster: {stage_workers: 1}
 study: {baselines: []}

@@ -33,6 +33,7 @@ DEVICE_BATCH = "train.device_batch_size"
 OPERATIONAL = (
     "cluster.",
     "tracking.",
+    "adapt.cache_gb",
     "data.cache_dir",
     "data.cache_gb",
     "data.loader_workers",
@@ -54,7 +55,10 @@ POINTERS = (
     "data.dataset",
     "data.val_split",
     "data.tokenizer",
+    "data.exclude_val_of",
     "probe.data",
+    "adapt.keep_images",
+    "adapt.text_encoder",
     "init.",
     "datasets.",
     "study.",
@@ -101,7 +105,7 @@ def _read_by(entry: TaskEntry) -> tuple[str, ...]:
 
 READ_BY: dict[str, tuple[str, ...]] = {
     PRETRAIN: (
-        *("model.", "init.", "datasets.captions"),
+        *("model.", "init.", "adapt.", "datasets.captions"),
         *(
             "data.",
             "train.",

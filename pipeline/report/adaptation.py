@@ -20,6 +20,7 @@ from pipeline.task_table import CROP_KEYS, TRANSFER_TASKS
 # Each probe's title and metric, and the keys of its scores before and after training.
 _PROBES = (
     ("Caption probe", "mAP", "start_caption_probe", "trained_caption_probe"),
+    ("Cluster probe", "top1", "start_cluster_probe", "trained_cluster_probe"),
     ("Labelled probe", "top1", "start_probe_top1", "best_probe_top1"),
     ("Labelled probe", "mAP", "start_probe_mAP", "best_probe_mAP"),
 )
@@ -98,6 +99,11 @@ def _probe_rows(trained: Run) -> list[list[Cell]]:
             if trained.kept_start:
                 after = replace(before, detail=f"the trained weights scored {after.text}")
             rows.append(_row(Cell(title, "measured by the run itself"), metric, before, after))
+    before, after = (mean_score_cell([trained], f"{k}search_recall") for k in ("start_", ""))
+    if before.value is not None:
+        rows.append(
+            _row(Cell("Search", "measured by the run itself"), "recall at 10", before, after)
+        )
     return rows
 
 

@@ -129,9 +129,14 @@ class RunFolder:
         )
 
     @property
-    def start_scores(self) -> Location:
-        """The file with the probes' scores of the weights that the run started from."""
-        return self.location / "start.json"
+    def text_encoder(self) -> Location:
+        """The run's copy of `adapt.text_encoder`."""
+        return self.location / "text_encoder.safetensors"
+
+    @property
+    def search_head(self) -> Location:
+        """The file with the head that joins the text encoder to the run's backbone."""
+        return self.location / "search.safetensors"
 
     @property
     def compilation(self) -> Location:

@@ -180,7 +180,7 @@ def plan_study(recipe: Recipe, storage: Location, hasher: Hasher) -> StudyPlan:
     if recipe.built_in == "adapt" and pretraining.warm_start:
         stages += [transfer(data, pretraining.warm_start.source, "start") for data in our_tasks]
     stages = list({stage.name: stage for stage in stages}.values())
-    roots = [data.root for data in tasks] + ([pretraining.probe.root] if pretraining.probe else [])
+    roots = [each.root for each in (*tasks, pretraining.probe, pretraining.kept) if each]
     return StudyPlan([sharding, *stages, _report_stage(stages, config, storage)], roots)
 
 

@@ -90,7 +90,13 @@ def find_captions(config: Config, storage: Location, hasher: Hasher) -> CaptionD
             "This recipe needs a dataset. Make one with `virtex shard SOURCE --name DATASET` and "
             "set data.dataset=DATASET (or --data), or set datasets.captions to that SOURCE."
         )
-    sources = open_caption_source([config.datasets.captions])
+    return dataset_for(open_caption_source([config.datasets.captions]), storage, hasher)
+
+
+def dataset_for(
+    sources: Sequence[SourceSplit], storage: Location, hasher: Hasher
+) -> CaptionDataset:
+    """Returns the stored dataset that holds these sources, or else plans one."""
     # Where release 0.1.0 would have sharded it, which may have been interrupted.
     identities = {each.name: ShardOptions().identity_of(each.identity) for each in sources}
     older = DatasetFolder(storage, f"captions-{fingerprint(identities)[:8]}")

@@ -106,6 +106,11 @@ def features_on_device(
     """
     none = torch.zeros(0, backbone.pooled_channels, device=world.device)
     own = torch.cat([none, *(_unit_features(backbone, batch, config, world) for batch in batches)])
+    return join_shares(own, world)
+
+
+def join_shares(own: Tensor, world: World) -> Tensor:
+    """Returns every rank's rows in rank order. Each rank gives its own, on its device."""
     counts = world.gather(len(own))
     return world.sum(F.pad(own, (0, 0, sum(counts[: world.rank]), sum(counts[world.rank + 1 :]))))
 

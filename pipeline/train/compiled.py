@@ -33,7 +33,7 @@ def compile_model(model: nn.Module, mode: Mode) -> Callable[[Batch], dict[str, T
     """Returns the model under `torch.compile`. Each new shape compiles at its first call."""
     options: dict[str, Any] = {
         "triton.cudagraphs": mode == "cuda_graphs",
-        # The dropout of an eager pass, in its order: the trial and a task's first pass rely on it.
+        # The dropout of an eager pass, which a task's first pass relies on. The trial checks it.
         "fallback_random": True,
         "reorder_for_peak_memory": False,
     }

@@ -24,11 +24,16 @@ class Precision:
     name: str
     device: torch.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The format as torch names it."""
+        return _DTYPES[self.name]
+
     @contextmanager
     def autocast(self) -> Iterator[None]:
         """Makes a forward pass in the block compute in this format."""
         is_half = self.name != "fp32"
-        with self.exact(), torch.autocast(self.device.type, _DTYPES[self.name], enabled=is_half):
+        with self.exact(), torch.autocast(self.device.type, self.dtype, enabled=is_half):
             yield
 
     def exact(self) -> AbstractContextManager[None]:

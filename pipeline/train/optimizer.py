@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config import OptimConfig
+from pipeline.model.backbone import Backbone
 
 SMALLEST_SCALE = 1e-3
 """So that a tensor which starts at zero can still learn under a relative learning rate."""
@@ -56,7 +57,8 @@ class Optimizer:
         linear_rule = batch_size / (optim.reference_batch or batch_size)
         backbone_lr = optim.lr if optim.backbone_lr is None else optim.backbone_lr
         self.peak_rates = {"lr": optim.lr * linear_rule, "backbone_lr": backbone_lr * linear_rule}
-        self.inner = _fused_optimizer(_parameter_groups(trained, undecayed, optim), optim)
+        groups = _parameter_groups(trained, undecayed, _layer_scales(model, optim), optim)
+        self.inner = _fused_optimizer(groups, optim)
         self.scaler = torch.amp.GradScaler(device.type, enabled=scale_loss)
 
         self.tensors: dict[str, Tensor] = {}
@@ -101,14 +103,25 @@ class Optimizer:
         return norm
 
 
+def _layer_scales(model: nn.Module, optim: OptimConfig) -> dict[nn.Parameter, float]:
+    """Returns the factor that `optim.layer_decay` gives each backbone weight's learning rate."""
+    backbone = getattr(model, "backbone", None)
+    layers = backbone.layers() if isinstance(backbone, Backbone) else []
+    return {w: optim.layer_decay**n for n, layer in enumerate(reversed(layers)) for w in layer}
+
+
 def _parameter_groups(
-    trained: dict[str, nn.Parameter], undecayed: Collection[str], optim: OptimConfig
+    trained: dict[str, nn.Parameter],
+    undecayed: Collection[str],
+    layer_scales: dict[nn.Parameter, float],
+    optim: OptimConfig,
 ) -> list[dict[str, Any]]:
     """Groups the weights by learning rate and weight decay."""
     members: dict[tuple[str, float, float], list[nn.Parameter]] = {}
     for name, weight in trained.items():
         in_backbone = name.startswith("backbone.")
         scale = _weight_scale(weight) if in_backbone and optim.relative_backbone_lr else 1.0
+        scale *= layer_scales.get(weight, 1.0)
         is_matrix = weight.ndim > 1 and name.endswith("weight")
         exempt = name in undecayed or (optim.decay_matrices_only and not is_matrix)
         decay = 0.0 if exempt else optim.weight_decay

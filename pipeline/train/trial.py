@@ -7,7 +7,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +73,8 @@ class Trial:
     def __init__(self, train_step: TrainStep, task: Task, config: Config, step: int) -> None:
         self.train_step, self.step = train_step, step
         self.model, self.world = train_step.model, train_step.world
-        self._plain, self._bucketed = _load_trial_batches(train_step, task, config, step)
+        with _unused_dropouts(self.model) as self._dropouts:
+            self._plain, self._bucketed = _load_trial_batches(train_step, task, config, step)
         self._loss_scale = 1.0
         self._expected: Results = {}
         self._allowed: dict[str, float] = {}
@@ -85,6 +86,8 @@ class Trial:
             try:
                 self.train_step.forward.use(mode)
                 _fill_zero_weights(self.model)
+                for dropout in self._dropouts:
+                    dropout.p = 0.0
                 own = Attempt(self._measure_eager() if mode == "eager" else self._measure())
             except WorkerLostError:
                 raise
@@ -221,6 +224,20 @@ def _unchanged(model: nn.Module, device: torch.device) -> Iterator[None]:
             if not torch.equal(tensor.cpu(), copy):  # an expanded constant cannot be written
                 tensor.detach().copy_(copy)
         model.zero_grad()
+
+
+@contextmanager
+def _unused_dropouts(model: nn.Module) -> Iterator[set[nn.Dropout]]:
+    """Yields the model's dropouts, and removes those that run in the block from that set.
+
+    The trial turns the others off: Inductor may reorder dropouts, which gives other masks that are
+    just as good. Only those of a task's first pass must be the same in both passes.
+    """
+    unused = {each for each in model.modules() if isinstance(each, nn.Dropout)}
+    with ExitStack() as hooks:
+        for each in unused:
+            hooks.enter_context(each.register_forward_pre_hook(lambda ran, _: unused.discard(ran)))
+        yield unused
 
 
 @torch.no_grad()

@@ -302,7 +302,7 @@ def test_a_captioner_does_not_favour_the_common_label(store):
     predictor = load_predictor(folder(store, "plain"), list(COLOURS))
     matcher = predictor._matcher
     blank = matcher.blank_features()
-    likelihoods = matcher.scorer(list(map(matcher.encoder.encode, COLOURS)))(*blank)
+    likelihoods = matcher.scorer(list(map(matcher.query, COLOURS)))(*blank)
     assert likelihoods.max() - likelihoods.min() > 0.5
     matcher.model.backbone.grid_and_pooled = lambda _: blank
     assert predictor.probabilities(torch.zeros(1, 32, 32, 3))[0].tolist() == pytest.approx(

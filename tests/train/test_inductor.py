@@ -24,7 +24,7 @@ def test_the_compiled_step_passes_the_trial_with_dropout_and_trains(pretrained, 
         ),
     )
     settings = {
-        "model.objective": "forward",
+        "model.objective": "bicaptioning",  # Inductor reorders the two decoders' dropouts
         "data.jitter": 0,
         "train.cuda_graphs": False,
         "train.precision": "auto",

@@ -30,7 +30,7 @@ _MODEL_KEYS_OF_VERSION_3 = {"pre_norm", "parallel_share", "drop_visual_tokens", 
 def save_backbone(weights: Mapping[str, Tensor], spec: BackboneSpec | str, file: Location) -> None:
     """Writes a backbone's weights, with its spec, or a ResNet's name, in the header."""
     spec = BackboneSpec(spec) if isinstance(spec, str) else spec
-    _save(
+    write_weights(
         weights, {"format_version": 1, "backbone": spec.architecture} | _spec_metadata(spec), file
     )
 
@@ -52,7 +52,7 @@ def save_model(model: Objective, config: ModelConfig, file: Location) -> None:
     metadata |= _spec_metadata(model.backbone.spec)
     if _MODEL_KEYS_OF_VERSION_3 & set(settings):
         metadata["format_version"] = 3
-    _save(model.state_dict(), metadata, file)
+    write_weights(model.state_dict(), metadata, file)
 
 
 def load_model(file: Location) -> tuple[Objective, ModelConfig]:
@@ -80,20 +80,15 @@ def save_classifier(model: Classifier, file: Location) -> None:
     """Writes a whole classifier, with its classes and its backbone's spec."""
     spec = model.backbone.spec
     head = {"classes": model.classes, **asdict(model.head_spec)}
-    _save(model.state_dict(), {"format_version": 2, "spec": asdict(spec), "classifier": head}, file)
+    write_weights(
+        model.state_dict(), {"format_version": 2, "spec": asdict(spec), "classifier": head}, file
+    )
 
 
 def read_classifier(file: Location) -> Classifier:
     """Returns the classifier that `save_classifier` wrote, on the CPU and in eval mode."""
-    content = file.read_bytes()
-    try:
-        tensors, metadata = safetensors.torch.load(content), read_metadata(content, file)
-        head, spec = dict(metadata["classifier"]), BackboneSpec.from_json(metadata["spec"])
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise DamagedError(
-            f"{file} is damaged, or is not a classifier. Restore it, or delete it and the "
-            "result.json beside it and repeat the run's command."
-        ) from error
+    tensors, metadata = read_weights(file, "a classifier", "classifier", "spec")
+    head, spec = dict(metadata["classifier"]), BackboneSpec.from_json(metadata["spec"])
     model = Classifier(build_backbone(spec), head.pop("classes"), HeadSpec(**head))
     try:
         model.load_state_dict(tensors)
@@ -103,6 +98,19 @@ def read_classifier(file: Location) -> Classifier:
             "Install the version of timm that it was trained with."
         ) from error
     return model.eval()
+
+
+def read_weights(file: Location, what: str, *keys: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Returns the tensors and the metadata, which must have `keys`, of a file that holds `what`."""
+    content = file.read_bytes()
+    try:
+        tensors, metadata = safetensors.torch.load(content), read_metadata(content, file)
+        return tensors, {key: metadata[key] for key in keys}
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise DamagedError(
+            f"{file} is damaged, or is not {what}. Restore it, or delete it and the "
+            "result.json beside it and repeat the run's command."
+        ) from error
 
 
 def read_metadata(content: bytes, file: Location) -> dict[str, Any]:
@@ -120,7 +128,9 @@ def _spec_metadata(spec: BackboneSpec) -> dict[str, Any]:
     return {} if plain else {"format_version": 2, "spec": asdict(spec)}
 
 
-def _save(weights: Mapping[str, Tensor], description: dict[str, Any], file: Location) -> None:
+def write_weights(
+    weights: Mapping[str, Tensor], description: dict[str, Any], file: Location
+) -> None:
     """Writes tensors as safetensors, with our metadata, but no secret, in the header."""
     # Copies, because safetensors refuses tied weights.
     tensors = {

@@ -1,7 +1,7 @@
 """The base classes of the pretraining objectives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import GenericAlias
 from typing import Any, ClassVar
@@ -53,6 +53,10 @@ class Vocabulary:
     categories: int = 0
 
 
+Encode = Callable[[Mapping[str, Tensor]], tuple[Tensor, Tensor, dict[str, Tensor]]]
+"""Maps a training batch to its grids, its pooled features, and the means of losses on those."""
+
+
 class Objective(nn.Module, ABC):
     """A backbone and a head, with the losses that train them."""
 
@@ -69,7 +73,7 @@ class Objective(nn.Module, ABC):
         super().__init__()
         self.backbone = build_backbone(declared_spec(model), model.zero_init_residual)
         self.backbone.freeze(model.freeze, model.freeze_batch_norm)
-        self._distillation: tuple[Backbone, float] | None = None
+        self._encode: Encode | None = None
         self.vocabulary = vocabulary
         self.options = self.parse_options(model.options)
 
@@ -121,7 +125,7 @@ class Objective(nn.Module, ABC):
 
     def embed_pairs(self, batch: Mapping[str, Tensor]) -> Pairs:
         """Returns the `pairs` of a batch of images and their targets, without any loss."""
-        features, pooled = self.backbone.grid_and_pooled(self.backbone.normalise(batch))
+        features, pooled, _ = self._run_backbone(batch)
         return self.pairs(features, {**batch, "pooled": pooled})
 
     def undecayed(self) -> set[str]:
@@ -132,25 +136,40 @@ class Objective(nn.Module, ABC):
         """Returns the backbone's pooled features, such as a ViT's class token, within `losses`."""
         return targets["pooled"] if "pooled" in targets else features.mean((2, 3))
 
-    def distill_from(self, teacher: Backbone, weight: float) -> None:
-        """Adds a loss that keeps the pooled features near a frozen teacher's.
+    def encode_with(self, encode: Encode) -> None:
+        """Replaces the backbone's pass in training.
 
-        The teacher is no submodule, so it stays out of checkpoints and of the optimiser.
+        What `encode` holds is no submodule, so it stays out of checkpoints and of the optimiser.
         """
-        self._distillation = teacher.requires_grad_(False).eval(), weight
+        self._encode = encode
+
+    def distill_from(self, teacher: Backbone, weight: float) -> None:
+        """Adds a loss that keeps the pooled features near a frozen teacher's."""
+
+        def encode(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+            images = self.backbone.normalise(batch)
+            features, pooled = self.backbone.grid_and_pooled(images)
+            similarity = F.cosine_similarity(pooled.float(), teacher.pooled(images).float())
+            return features, pooled, {"distill": weight * (1 - similarity).mean()}
+
+        teacher.requires_grad_(False).eval()
+        self.encode_with(encode)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the losses of a batch of images and their targets."""
-        images = self.backbone.normalise(batch)
-        features, pooled = self.backbone.grid_and_pooled(images)
-        distilled = {}
-        if self._distillation:
-            teacher, weight = self._distillation
-            similarity = F.cosine_similarity(pooled.float(), teacher.pooled(images).float())
-            distilled["distill"] = weight * (1 - similarity).mean() * batch["count"]
+        features, pooled, means = self._run_backbone(batch)
+        sums = {name: mean * batch["count"] for name, mean in means.items()}
         if torch.compiler.is_compiling():  # so that a new caption shape recompiles the head alone
             torch._dynamo.graph_break()
-        return self.losses(features, {**batch, "pooled": pooled}) | distilled
+        return self.losses(features, {**batch, "pooled": pooled}) | sums
+
+    def _run_backbone(
+        self, batch: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Returns what an `Encode` does."""
+        if self._encode:
+            return self._encode(batch)
+        return *self.backbone.grid_and_pooled(self.backbone.normalise(batch)), {}
 
 
 class TextualObjective(Objective):

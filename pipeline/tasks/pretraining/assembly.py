@@ -1,14 +1,17 @@
 """Puts a worker's model, batches and evaluations together, for a run or for timing one."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from pipeline.config import Config
+from pipeline.data.content import ImageFiles
 from pipeline.data.shards.mixture import Corpus
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.runs.folder import RunFolder
 from pipeline.tasks.pretraining.comparison import Baseline
 from pipeline.tasks.pretraining.previews import previews
 from pipeline.tasks.pretraining.probe import LabelledProbe, ProbeData
+from pipeline.tasks.pretraining.sample import Sample
 from pipeline.tasks.pretraining.task import Pretraining
 from pipeline.tasks.pretraining.warm_start import (
     StartingWeights,
@@ -16,6 +19,7 @@ from pipeline.tasks.pretraining.warm_start import (
     as_teacher,
     load_starting_weights,
 )
+from pipeline.train.device import choose_precision
 from pipeline.train.task import Evaluation, Task
 from pipeline.train.world import World
 
@@ -28,6 +32,8 @@ class WorkerInputs:
     probe: ProbeData | None
     start: StartingWeights | None
     config: Config
+    kept: ImageFiles | None = None
+    """The images of `adapt.keep_images`."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Assembly:
     preview: Evaluation | None
     baseline: Baseline | None
     """None unless the run starts from existing weights."""
+    sample: Sample | None
+    """None unless the run has a baseline or a text encoder."""
 
 
 def assemble(inputs: WorkerInputs, tokenizer: Tokenizer, run: RunFolder, world: World) -> Assembly:
@@ -50,11 +58,23 @@ def assemble(inputs: WorkerInputs, tokenizer: Tokenizer, run: RunFolder, world: 
     probe = LabelledProbe(inputs.probe, config, world) if inputs.probe else None
     probes = [probe.evaluation(model.backbone, config, world)] if probe else []
     preview = previews(model, tokenizer, pretraining.val, config, run, world)
+    needs_sample = inputs.start or config.adapt.text_encoder
+    sample = Sample.of(inputs.corpus, config) if needs_sample else None
     if inputs.start:
+        assert sample
         load_starting_weights(inputs.start, model)
-        with as_teacher(inputs.start, model):
-            pretraining.keep_teacher()
+        choose_precision(config.train.precision, world.device).place(model)
+        if config.adapt.align or config.model.distill:
+            with as_teacher(inputs.start, model):
+                teacher = pretraining.copy_of_backbone()
+            if config.adapt.align:
+                pretraining.adapt(teacher, sample, inputs.kept)
+            else:
+                model.distill_from(teacher, config.model.distill)
+        extract = partial(sample.features, model.backbone, config, world)
+        if adaptation := pretraining.adaptation:
+            extract = partial(adaptation.sample_features)
         with as_baseline(inputs.start, model):
-            baseline = Baseline(model, inputs.corpus, probe, config, world)
+            baseline = Baseline(model.backbone, sample, extract, probe, config, world)
     task = pretraining.task(probes + preview)
-    return Assembly(pretraining, task, probe, next(iter(preview), None), baseline)
+    return Assembly(pretraining, task, probe, next(iter(preview), None), baseline, sample)

@@ -46,6 +46,12 @@ def resample_counts(images: int) -> np.ndarray:
     return draws.astype(np.float32)
 
 
+def accuracy_score(right: np.ndarray) -> Score:
+    """Returns the score of how often each image was classified rightly, from 0 to 1."""
+    resampled = 100 * (resample_counts(len(right)) @ right) / len(right)
+    return Score(100 * float(right.mean()), resampled.tolist())
+
+
 def weighted_mean_ap(
     predictions: np.ndarray, positive: np.ndarray, negative: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:

@@ -1,26 +1,26 @@
-"""Compares a trained backbone with the weights that its run started from."""
+"""Compares a trained backbone with the weights that its run started from, and picks the better."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from pipeline.config import Config
-from pipeline.data.shards.mixture import Corpus
 from pipeline.model.backbone import Backbone
-from pipeline.model.objectives.base import Objective
-from pipeline.runs.folder import RunFolder
-from pipeline.tasks.pretraining.bootstrap import Score
+from pipeline.tasks.pretraining.bootstrap import NO_SCORE, Score
 from pipeline.tasks.pretraining.caption_probe import CaptionProbe
+from pipeline.tasks.pretraining.cluster_probe import ClusterProbe
 from pipeline.tasks.pretraining.probe import LabelledProbe
-from pipeline.train.device import choose_precision
+from pipeline.tasks.pretraining.sample import Sample
 from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-CAPTION_PROBE = "caption_probe"
+CAPTION_PROBE, CLUSTER_PROBE = "caption_probe", "cluster_probe"
 
 Scores = dict[str, Score]
 """By the probe's metric. The last one decides which weights are better."""
@@ -31,45 +31,72 @@ class Baseline:
 
     def __init__(
         self,
-        model: Objective,
-        corpus: Corpus,
+        backbone: Backbone,
+        sample: Sample,
+        extract: Callable[[], Tensor],
         labelled: LabelledProbe | None,
         config: Config,
         world: World,
     ) -> None:
-        self.config, self.world = config, world
-        self.weights = {
-            name: tensor.clone() for name, tensor in model.backbone.state_dict().items()
-        }
-        self.caption_probe, self.labelled = CaptionProbe.of(corpus), labelled
-        self.scores: Scores = {}
-        choose_precision(config.train.precision, world.device).place(model)
+        """`extract` returns the sample's unit features, for the backbone's weights at that time."""
+        self.backbone, self.sample, self.extract = backbone, sample, extract
+        self.labelled, self.config, self.world = labelled, config, world
+        self.weights = _copy_of_weights(backbone)
+        self.caption_probe = CaptionProbe.of(sample)
+        self._cluster_probe: ClusterProbe | None = None
 
-    def score_start(self, backbone: Backbone, run: RunFolder) -> None:
-        """Scores the starting backbone, unless the run has already stored those scores."""
-        world = self.world
-        stored = world.broadcast(_read_scores(run) if world.is_rank_zero else None)
-        self.scores = stored or self._measure(backbone, 0)
-        if world.is_rank_zero and not stored:
-            _write_scores(self.scores, run)
-            for name, score in self.scores.items():
-                log.info("Before training, the %s is %.1f.", name.replace("_", " "), score.value)
+    def score_start(self, features: Tensor | None = None) -> None:
+        """Scores the starting backbone. `features` are the sample's, if they are known."""
+        self.backbone.eval()
+        self.start_features = self.extract() if features is None else features
+        self.scores = self._measure(self.start_features, 0)
+        for name, score in self.scores.items() if self.world.is_rank_zero else ():
+            log.info("Before training, the %s is %.1f.", name.replace("_", " "), score.value)
 
-    def compare(self, trained: Backbone, step: int) -> Comparison:
-        """Scores the backbone of this step, and returns how it compares with the start."""
-        after, config = self._measure(trained, step), self.config
-        return Comparison(self.scores, after, config.probe.keep_start, config.init.continue_run)
+    def choose(self, step: int) -> tuple[Comparison, Tensor]:
+        """Gives the backbone, which has this step's weights, those that the run returns.
 
-    def _measure(self, backbone: Backbone, step: int) -> Scores:
-        """Returns a step's score on each probe, and leaves its backbone in eval mode."""
-        backbone.eval()
-        scores, config, world = {}, self.config, self.world
-        if probe := self.caption_probe:
-            features = probe.features(backbone, config, world)
-            scores[CAPTION_PROBE] = probe.score_features(features, config, world)
-        if self.labelled:
-            scores[self.labelled.metric] = self.labelled.measure(backbone, step, config, world)
+        With `probe.keep_start` they are the first of `adapt.strengths` that beats the start, or
+        else the start. Returns the comparison, and the sample's features for those weights.
+        """
+        config, trained, tried = self.config, _copy_of_weights(self.backbone.eval()), []
+        may_keep_start = config.probe.keep_start
+        for strength in config.adapt.strengths if may_keep_start else (1.0,):
+            for name, tensor in self.backbone.state_dict().items():
+                if tensor.is_floating_point():
+                    tensor.copy_(self.weights[name].lerp(trained[name], strength))
+            features = self.extract()
+            after = self._measure(features, step if strength == 1 else None)
+            continues = config.init.continue_run
+            tried.append(Comparison(self.scores, after, may_keep_start, continues, strength))
+            if not tried[-1].keeps_start:
+                return tried[-1], features
+        self.backbone.load_state_dict(self.weights)
+        return tried[0], self.start_features
+
+    def score_features(self, features: Tensor) -> Scores:
+        """Returns the scores that need no labels, on every rank. The start's must come first."""
+        scores = {}
+        if self.caption_probe and self.world.is_rank_zero:
+            scores = {CAPTION_PROBE: NO_SCORE, CLUSTER_PROBE: NO_SCORE}
+            if features.isfinite().all():
+                self._cluster_probe = self._cluster_probe or ClusterProbe.of(self.sample, features)
+                parts = features.tensor_split([self.sample.fitted])
+                scores[CAPTION_PROBE] = self.caption_probe.score(*parts)
+                scores[CLUSTER_PROBE] = self._cluster_probe.score(*parts)
+        return self.world.broadcast(scores)
+
+    def _measure(self, features: Tensor, step: int | None) -> Scores:
+        """Returns the backbone's score on each probe. `step` is None for an average."""
+        scores = self.score_features(features)
+        if probe := self.labelled:
+            scores[probe.metric] = probe.measure(self.backbone, step, self.config, self.world)
         return scores
+
+
+def _copy_of_weights(backbone: Backbone) -> dict[str, Tensor]:
+    """Returns a copy of the backbone's tensors."""
+    return {name: tensor.clone() for name, tensor in backbone.state_dict().items()}
 
 
 @dataclass(frozen=True)
@@ -82,6 +109,8 @@ class Comparison:
     """The setting `probe.keep_start`."""
     continues: str | None = None
     """The run whose backbone the starting weights are, with `init.continue_run`."""
+    strength: float = 1.0
+    """The share of the trained weights in the average with the start that `after` scores."""
 
     @property
     def keeps_start(self) -> bool:
@@ -89,14 +118,12 @@ class Comparison:
         return self.may_keep_start and self._why_not_better() is not None
 
     def metrics(self) -> dict[str, float]:
-        """Returns the scores of the start, and the caption probe of the returned backbone."""
+        """Returns the scores of the start, and those without labels of the other backbones."""
         metrics = {f"start_{name}": score.value for name, score in self.before.items()}
-        if CAPTION_PROBE in self.before:
-            before, after = self.before[CAPTION_PROBE], self.after[CAPTION_PROBE]
-            returned = before if self.keeps_start else after
-            metrics[CAPTION_PROBE] = returned.value
-            metrics[f"{CAPTION_PROBE}_error"] = returned.error
-            metrics[f"trained_{CAPTION_PROBE}"] = after.value
+        for name in (each for each in (CAPTION_PROBE, CLUSTER_PROBE) if each in self.before):
+            returned = (self.before if self.keeps_start else self.after)[name]
+            metrics[name], metrics[f"{name}_error"] = returned.value, returned.error
+            metrics[f"trained_{name}"] = self.after[name].value
         return metrics
 
     def details(self) -> dict[str, Any]:
@@ -114,7 +141,8 @@ class Comparison:
                 f"{self._why_not_better()}."
             )
         elif self.may_keep_start:
-            lines.append("The score rose, so the trained weights are the run's backbone.")
+            mix = f", averaged with {1 - self.strength:.0%} of the start," * (self.strength < 1)
+            lines.append(f"The score rose, so the trained weights{mix} are the run's backbone.")
         elif not lines:
             lines.append(f"The gain from training was not measured: {self._why_not_better()}.")
         deciding = list(self.before)[-1:]
@@ -123,6 +151,7 @@ class Comparison:
             "summary": lines,
             "kept_start": self.keeps_start,
             "below_start": lower and not self.keeps_start,
+            "strength": 0.0 if self.keeps_start else self.strength,
         }
 
     def _why_not_better(self) -> str | None:
@@ -131,26 +160,8 @@ class Comparison:
             return "there are too few validation images, or no word that tells the images apart"
         name = list(self.before)[-1]
         before, after = self.before[name], self.after[name]
-        if not after.above_chance:
+        if not self.after[CAPTION_PROBE if name == CLUSTER_PROBE else name].above_chance:
             return "the trained features predict the captions no better than chance"
         if after.value - before.value <= after.error_of_gain(before):
             return f"the {name.replace('_', ' ')} did not rise by more than the standard error"
         return None
-
-
-def _read_scores(run: RunFolder) -> Scores | None:
-    """Returns the start's scores if this run has measured them before, so a resume need not."""
-    record = run.record()
-    if not (record and run.start_scores.is_file()):
-        return None
-    stored = run.start_scores.read_versioned(FORMAT_VERSION)
-    if stored["run"] != record.uid:  # left by a deleted run of this name
-        return None
-    return {name: Score(**score) for name, score in stored["scores"].items()}
-
-
-def _write_scores(scores: Scores, run: RunFolder) -> None:
-    """Writes `start.json`."""
-    record, plain = run.record(), {name: asdict(score) for name, score in scores.items()}
-    content = {"format_version": FORMAT_VERSION, "run": record and record.uid, "scores": plain}
-    run.start_scores.write_json(content)

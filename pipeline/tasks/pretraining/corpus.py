@@ -1,14 +1,22 @@
 """Selects the images and captions that pretraining trains and validates on."""
 
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pipeline.config import Config, DataConfig
+from pipeline.data.content import Hasher
+from pipeline.data.labelled_dataset import LabelledDataset
 from pipeline.data.shards.manifest import DatasetFolder, Split
 from pipeline.data.shards.mixture import Corpus, Mixture, parse_shares
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.subset import IndexRow, Subset
+from pipeline.data.sources.files import read_image_file, read_in_order
 from pipeline.errors import UsageError
+from pipeline.io.storage import Location
 from pipeline.model.objectives import objective_class
+
+FileKey = tuple[int, int | None]
+"""The size and the CRC-32 of an image file."""
 
 
 def splits_used(data: DataConfig, present: Collection[str], dataset: str) -> dict[str, str]:
@@ -59,6 +67,16 @@ def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
         name: subset.fraction(data.fraction, data.fraction_seed)
         for name, subset in ({dataset.name: train} | others).items()
     }
+    if data.exclude_val_of:
+        scored = scored_files(Location.parse(data.exclude_val_of), Hasher())
+        trains = {
+            name: own.where(lambda row: file_key(row) not in scored) for name, own in trains.items()
+        }
+        if not all(own.parts for own in trains.values()):
+            raise UsageError(
+                f"Every training image is a validation image of {data.exclude_val_of} "
+                "(data.exclude_val_of). Give labels for other images, or add training images."
+            )
     if objective_class(config.model.objective).needs_categories:
         val = _labelled_subset(dataset.name, val, train.classes, config)
         trains = {
@@ -68,6 +86,22 @@ def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
         return Corpus(trains[dataset.name], val)
     shares = parse_shares(data.dataset or "").values()
     return Corpus(Mixture(tuple(trains.values()), tuple(shares)), val)
+
+
+def file_key(row: IndexRow) -> FileKey:
+    """Returns what tells a stored image's file from others."""
+    return row["size"], row.get("crc32")
+
+
+def file_keys(files: Sequence[Location]) -> list[FileKey]:
+    """Returns the `file_key` that each readable file would have in a dataset."""
+    read = read_in_order(files[0], lambda f: read_image_file(Location(f.base), f.relative), files)
+    return [(len(each), zlib.crc32(each)) for _, each in read if isinstance(each, bytes)]
+
+
+def scored_files(root: Location, hasher: Hasher) -> set[FileKey]:
+    """Returns the keys of a labelled dataset's validation images."""
+    return set(file_keys([image.file for image in LabelledDataset.read(root, hasher).val]))
 
 
 def _captioned_subset(dataset: DatasetFolder, split: Split) -> Subset:

@@ -10,10 +10,7 @@ from torch import Tensor
 
 from pipeline.config import Config
 from pipeline.data.shards.reader import Reader
-from pipeline.model.backbone import Backbone
 from pipeline.tasks.pretraining.assembly import Assembly
-from pipeline.tasks.pretraining.caption_probe import CaptionProbe
-from pipeline.tasks.pretraining.probe import LabelledProbe
 from pipeline.tasks.pretraining.validation import CHUNK, Validation
 from pipeline.train.timing import seconds_of
 from pipeline.train.world import World
@@ -32,24 +29,27 @@ class EvaluationTimes:
     validation: float
     preview: float
     probe: float
-    caption_probe: float
+    unlabelled_probes: float
 
 
 @torch.no_grad()
 def time_evaluations(parts: Assembly, config: Config, world: World) -> EvaluationTimes:
     """Returns the time of each evaluation, and leaves the model in eval mode. All ranks call it."""
     backbone = parts.pretraining.model.eval().backbone
-    captions = parts.baseline.caption_probe if parts.baseline else None
-    preview = 0.0
+    preview = labelled = unlabelled = 0.0
+    if probe := parts.probe:
+        score = partial(probe.score_features, config=config, world=world)
+        extract = partial(probe.features, backbone, config, world)
+        labelled = _time_probe(extract, score, probe.images, config, world)
+    if baseline := parts.baseline:
+        extract = partial(baseline.sample.features, backbone, config, world)
+        images = len(baseline.sample)
+        unlabelled = _time_probe(extract, baseline.score_features, images, config, world)
     for _ in range(2) if parts.preview else ():  # the first one loads a font
         assert parts.preview
         preview = seconds_of(partial(parts.preview.run, 0), world)
-    return EvaluationTimes(
-        _time_validation(parts.pretraining.validation),
-        preview,
-        _time_probe(parts.probe, backbone, config, world) if parts.probe else 0.0,
-        _time_probe(captions, backbone, config, world) if captions else 0.0,
-    )
+    validation = _time_validation(parts.pretraining.validation)
+    return EvaluationTimes(validation, preview, labelled, unlabelled)
 
 
 def _time_validation(whole: Validation) -> float:
@@ -64,18 +64,22 @@ def _time_validation(whole: Validation) -> float:
 
 
 def _time_probe(
-    probe: CaptionProbe | LabelledProbe, backbone: Backbone, config: Config, world: World
+    features_of: Callable[[int], Tensor],
+    score: Callable[[Tensor], object],
+    images: int,
+    config: Config,
+    world: World,
 ) -> float:
     """Returns the time of a probe: its features by a sample, and its classifier at full size."""
     samples: list[Tensor] = []
 
-    def extract(images: int) -> None:
-        samples[:] = [probe.features(backbone, config, world, images)]
+    def extract(most: int) -> None:
+        samples[:] = [features_of(most)]
 
     first = config.train.device_batch_size * world.size
-    extracting = _scaled_seconds(extract, first, probe.images, world)
-    features = _repeated(samples[0], probe.images)
-    return extracting + seconds_of(partial(probe.score_features, features, config, world), world)
+    extracting = _scaled_seconds(extract, first, images, world)
+    features = _repeated(samples[0], images)
+    return extracting + seconds_of(partial(score, features), world)
 
 
 def _scaled_seconds(run: Callable[[int], None], first: int, total: int, world: World) -> float:

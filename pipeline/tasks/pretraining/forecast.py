@@ -79,7 +79,9 @@ class _Writes:
     preview_bytes: int
 
 
-def forecast(inputs: WorkerInputs, tokenizer: bytes, run: RunFolder, world: World) -> Outcome:
+def forecast(
+    inputs: WorkerInputs, tokenizer: bytes, encoder_bytes: int, run: RunFolder, world: World
+) -> Outcome:
     """Sets the run up as it would start, and times each of its parts. Every rank runs this.
 
     The run's folder is only read. The outcome's `step` is the one that the run would start from.
@@ -111,12 +113,12 @@ def forecast(inputs: WorkerInputs, tokenizer: bytes, run: RunFolder, world: Worl
 
     schedule = _Schedule.of(left, config)
     stepping = sum(len(steps) * timing.seconds for _, steps, timing in phases)
-    scores_start = bool(parts.baseline) and not run.start_scores.is_file()
+    scores_start = bool(parts.baseline)
     seconds = {
         "steps": stepping + sum(timing.warm_up_seconds for *_, timing in phases),
         "validation": schedule.validations * evaluations.validation,
         "probes": (schedule.probes + scores_start) * evaluations.probe
-        + (1 + scores_start) * evaluations.caption_probe,
+        + (1 if parts.pretraining.adaptation else 2) * evaluations.unlabelled_probes,
         "previews": schedule.validations * evaluations.preview,
     }
     seconds["checkpoints"] = _seconds_of_writes(writes, schedule, sum(seconds.values()))
@@ -135,7 +137,7 @@ def forecast(inputs: WorkerInputs, tokenizer: bytes, run: RunFolder, world: Worl
         "may_stop_early": bool(config.probe.patience),
         "precision": train_step.precision.name,
         **memory,
-        **_storage(writes, schedule, len(tokenizer), config, run),
+        **_storage(writes, schedule, len(tokenizer) + encoder_bytes, config, run),
         "timing_seconds": time.perf_counter() - began,
     }
     return Outcome(state.step, {}, details)
@@ -194,12 +196,12 @@ def _seconds_of_writes(writes: _Writes, schedule: _Schedule, training: float) ->
 
 
 def _storage(
-    writes: _Writes, schedule: _Schedule, tokenizer_bytes: int, config: Config, run: RunFolder
+    writes: _Writes, schedule: _Schedule, text_bytes: int, config: Config, run: RunFolder
 ) -> dict[str, int]:
     """Returns the size of the run's folder: now, at the end and at its largest."""
     stored = run.location.files()
     earlier = sum(size for name, size in stored.items() if not name.startswith("checkpoints/"))
-    others = (earlier or tokenizer_bytes + SMALL_FILE_BYTES) + schedule.rows * ROW_BYTES
+    others = (earlier or text_bytes + SMALL_FILE_BYTES) + schedule.rows * ROW_BYTES
     others += schedule.validations * writes.preview_bytes
     written = len(Checkpoints(run.checkpoints).steps()) + schedule.checkpoints
     kept = config.train.keep_checkpoints + bool(config.probe.data)  # the best may be an older one

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.errors import UsageError
-from pipeline.io.hub import download_from_hub
+from pipeline.io.hub import HUB_NAME, download_from_hub
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors
 
@@ -17,7 +16,6 @@ FILE_NAME = "tokenizer.json"
 SIZES = (16, 1_000_000)
 """The limits of `data.vocab_size`."""
 LARGEST_FILE = 256 * 2**20
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HOW_TO_SAVE = (
     f"Give a {FILE_NAME}. transformers writes one with "
     "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
@@ -45,7 +43,7 @@ def find_tokenizer(name: str) -> tuple[GivenTokenizer, str]:
             file, name = path / FILE_NAME, path.url
         elif path.is_folder():
             raise UsageError(f"data.tokenizer: {path} has no {FILE_NAME}. {_HOW_TO_SAVE}")
-        elif _HUB_NAME.fullmatch(name) and not name.lower().endswith((".json", ".model", ".txt")):
+        elif HUB_NAME.fullmatch(name) and not name.lower().endswith((".json", ".model", ".txt")):
             remedy = (
                 f"There is no folder {path} either. Check data.tokenizer and the network, or "
                 f"download {FILE_NAME} elsewhere and give its path."

@@ -22,7 +22,13 @@ from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
 from pipeline.tasks import svm
 from pipeline.tasks.features import features_on_device, load_own_share, require_unchanged
-from pipeline.tasks.pretraining.bootstrap import NO_SCORE, Score, resample_counts, weighted_mean_ap
+from pipeline.tasks.pretraining.bootstrap import (
+    NO_SCORE,
+    Score,
+    accuracy_score,
+    resample_counts,
+    weighted_mean_ap,
+)
 from pipeline.tasks.pretraining.ridge import ridge_predictions
 from pipeline.tasks.voc07 import VocLabels
 from pipeline.train.task import Evaluation, Metrics
@@ -69,11 +75,11 @@ class LabelledProbe:
         self._batches = list(load_own_share(files, cropped, world, data.scaling))
         require_unchanged(data.images, world)
         self.images = len(files)
-        self._scores: dict[int, Score] = {}
+        self._scores: dict[int | None, Score] = {}
 
-    def measure(self, backbone: Backbone, step: int, config: Config, world: World) -> Score:
+    def measure(self, backbone: Backbone, step: int | None, config: Config, world: World) -> Score:
         """Returns the score of a step's backbone on every rank. Each step is measured only once."""
-        if step not in self._scores:
+        if step is None or step not in self._scores:
             features = self.features(backbone, config, world)
             self._scores[step] = self.score_features(features, config, world)
         return self._scores[step]
@@ -167,8 +173,7 @@ def folder_score(
     if world.is_rank_zero:
         classify = _classify_on_device if config.probe.fast else _classify_on_host
         right = classify(features[: len(fitted)], fitted, features[len(fitted) :]) == scored
-        resampled = 100 * (resample_counts(len(right)) @ right) / len(right)
-        score = Score(100 * float(right.mean()), resampled.tolist())
+        score = accuracy_score(right)
     return world.broadcast(score)
 
 

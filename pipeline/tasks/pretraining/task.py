@@ -10,17 +10,21 @@ import torch
 
 from pipeline.config import Config
 from pipeline.data.augment import stack_views
+from pipeline.data.content import ImageFiles
 from pipeline.data.seeds import generator, seed_for
 from pipeline.data.shards.mixture import Corpus
 from pipeline.data.shards.reader import Reader
 from pipeline.data.shards.training_reader import TrainingReader
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.data.training_views import draw_caption, training_views
+from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_settings import trained_spec
 from pipeline.model.objectives import objective_class
 from pipeline.model.objectives.base import Example, Objective, TextualObjective, Vocabulary
 from pipeline.model.objectives.contrastive import global_batch_indices, global_contrast_inputs
 from pipeline.model.objectives.custom import is_custom
+from pipeline.tasks.pretraining.adaptation import Adaptation
+from pipeline.tasks.pretraining.sample import Sample
 from pipeline.tasks.pretraining.validation import Validation
 from pipeline.train.device import choose_precision
 from pipeline.train.loader import Batch
@@ -43,14 +47,28 @@ class Pretraining:
         self.model.backbone.spec = trained_spec(config.model, config.data)
         if isinstance(self.model, TextualObjective):
             self.model.head.loss_chunk = config.train.loss_chunk
+        self.adaptation: Adaptation | None = None
         self.validation = Validation(self.model, self.val, tokenizer, config, world)
 
-    def keep_teacher(self) -> None:
-        """With `model.distill`, makes a copy of the backbone as it is now the model's teacher."""
-        if self.config.model.distill:
-            teacher = deepcopy(self.model.backbone)
-            choose_precision(self.config.train.precision, self.world.device).place(teacher)
-            self.model.distill_from(teacher, self.config.model.distill)
+    def copy_of_backbone(self) -> Backbone:
+        """Returns a frozen copy of the backbone as it is now, on the device, to be a teacher."""
+        teacher = deepcopy(self.model.backbone).requires_grad_(False).eval()
+        choose_precision(self.config.train.precision, self.world.device).place(teacher)
+        return teacher
+
+    def adapt(self, teacher: Backbone, sample: Sample, kept: ImageFiles | None) -> None:
+        """Adds the losses of `adapt.align`. The model must be on the device."""
+        self.adaptation = Adaptation(
+            self.model.backbone,
+            teacher,
+            self.train,
+            sample,
+            kept,
+            self.steps,
+            self.config,
+            self.world,
+        )
+        self.model.encode_with(self.adaptation.forward)
 
     def task(self, more_evaluations: Sequence[Evaluation] = ()) -> Task:
         """Returns the task for the training loop, with any further evaluations."""
@@ -79,12 +97,14 @@ class Pretraining:
         step, steps = self.earlier_steps + step, self.earlier_steps + self.steps
         progress = (steps - 1 if full_size else step) / steps
         data = replace(self.config.data, image_size=self.config.data.size_at(progress))
-        views, examples, replaced = [], [], 0
-        seed = self.config.train.seed
-        samples = training_views(self.train, step, slots, data, seed)
+        examples, replaced, seed = [], 0, self.config.train.seed
+        if self.adaptation:
+            samples, inputs = self.adaptation.inputs(step, slots)
+        else:
+            samples = training_views(self.train, step, slots, data, seed)
+            inputs = stack_views([sample.image for sample, _ in samples], jitter=data.jitter > 0)
         parallel = parallel_slots(self.config.model.parallel_share, seed, step, slots)
         for (sample, random), is_parallel in zip(samples, parallel, strict=True):
-            views.append(sample.image)
             caption = draw_caption(sample.captions, sample.image, data, random)
             tokens = self.tokenizer.encode(caption, data.max_tokens)
             examples.append(Example(tokens, random, sample.labels, is_parallel))
@@ -92,7 +112,7 @@ class Pretraining:
         targets = self.model.targets(examples, bucketed=bucketed or self.config.train.compiles)
         if self.model.contrasts and self.world.size > 1:
             targets |= global_batch_indices(slots, self.config.train.batch_size)
-        return {**stack_views(views, jitter=data.jitter > 0), **targets, "replaced": replaced}
+        return {**inputs, **targets, "replaced": replaced}
 
 
 def global_contrast(model: Objective, world: World) -> FirstPass | None:

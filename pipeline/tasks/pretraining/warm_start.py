@@ -12,7 +12,7 @@ from pipeline.config import Config, ModelConfig
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
-from pipeline.model.backbone_settings import with_backbone
+from pipeline.model.backbone_settings import takes_size, with_backbone
 from pipeline.model.backbone_sources import BackboneSource, find_backbone
 from pipeline.model.formats.external import BackboneWeights
 from pipeline.model.formats.native import load_model, load_strictly
@@ -22,6 +22,9 @@ from pipeline.tasks.pretraining.continuation import Continuation
 
 log = logging.getLogger(__name__)
 
+DEFAULT_BACKBONE = "timm:vit_small_patch14_dinov2.lvd142m"
+"""What `adapt.align` starts from if no weights are named."""
+LARGEST_AUTO_SIZE, USUAL_SIZE = 256, 224
 _HEAD_SHAPE = ("objective", "width", "depth", "pre_norm")
 
 
@@ -71,6 +74,8 @@ def find_warm_start(config: Config, storage: Location) -> tuple[WarmStart | None
         raise UsageError("init.run and init.backbone are both set. Keep one.")
     if init.continue_run:
         return _find_continued(Continuation.of(init.continue_run, storage), config)
+    if config.adapt.align and not (init.run or init.backbone):
+        config = replace(config, init=(init := replace(init, backbone=DEFAULT_BACKBONE)))
     if not (name := init.run or init.backbone):
         _require_no_need_of_a_start(config)
         return None, config
@@ -94,7 +99,8 @@ def _find_continued(earlier: Continuation, config: Config) -> tuple[WarmStart, C
     source = find_backbone(run.name, run.storage, config)
     config = _fit_config(config, source, run)
     earlier.warn_of_other_settings(config)
-    teacher = _find_teacher(config, source, run) if config.model.distill else None
+    needs_teacher = config.model.distill or config.adapt.align
+    teacher = _find_teacher(config, source, run) if needs_teacher else None
     identity = fingerprint([source.identity, earlier.step, teacher and teacher.source.identity])
     return WarmStart(replace(source, identity=identity), run, earlier, teacher), config
 
@@ -123,9 +129,11 @@ def _fit_config(config: Config, source: BackboneSource, run: RunFolder | None) -
         shape |= {key: getattr(stored, key) for key in _HEAD_SHAPE}
         shape["options"] = stored.options | config.model.options
         data = replace(data, max_tokens=model.vocabulary.max_tokens)
-    fitted = with_backbone(
-        replace(config, model=replace(config.model, **shape), data=data), source.spec
-    )
+    spec = source.spec
+    is_large = config.adapt.align and spec.image_size > LARGEST_AUTO_SIZE
+    if is_large and "data.image_size" in config.auto and takes_size(spec, USUAL_SIZE):
+        spec = replace(spec, image_size=USUAL_SIZE)
+    fitted = with_backbone(replace(config, model=replace(config.model, **shape), data=data), spec)
     _warn_about_replaced_settings(config.model, fitted.model, source)
     return fitted
 
