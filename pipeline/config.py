@@ -233,7 +233,7 @@ class TrainConfig:
 
     steps: Count | None = 500_000
     """The run's length in optimiser steps. Setting one of `train.steps`, `train.epochs` and
-    `train.total_images` unsets the other two. `auto`: four epochs, but at least 200 and at most
+    `train.total_images` unsets the other two. `auto`: three epochs, but at least 200 and at most
     20,000 steps."""
     epochs: Positive | None = None
     """The run's length in epochs."""
@@ -341,6 +341,9 @@ class OptimConfig:
     the sample order and the image size go on from there."""
     layer_decay: PositiveShare = 1.0
     """Each of the backbone's layers gets this share of the next layer's learning rate."""
+    conv_lr_scale: Positive = 1.0
+    """Multiplies the learning rate of the backbone's convolution kernels. In `adapt`, a rate that
+    suits a ResNet makes a ViT forget."""
 
 
 @dataclass(frozen=True)

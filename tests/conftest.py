@@ -133,6 +133,14 @@ def scenes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def text_encoder(tmp_path_factory):
+    """The setting for a small text encoder, in place of `adapt`'s download."""
+    from tests.support.text_encoders import text_encoder_folder
+
+    return text_encoder_folder(tmp_path_factory.mktemp("text-encoder"))
+
+
+@pytest.fixture(scope="session")
 def bucket(tmp_path_factory):
     with servers.minio(tmp_path_factory.mktemp("minio")) as url:
         yield url

@@ -79,16 +79,19 @@ def test_a_submitted_job_trains_on_both_nodes_and_resumes_exactly(
     assert run.model.read_bytes() == weights
 
 
-def test_a_submitted_job_adapts_a_vit_with_its_own_objective(on_cluster, two_nodes, tmp_path):
+def test_a_submitted_job_adapts_a_vit_with_its_own_objective(
+    on_cluster, two_nodes, tmp_path, text_encoder
+):
     (tmp_path / "caption_length.py").write_text(first_block("architecture.md", "python"))
     timm_folder(tmp_path / "start", "registers")
     arguments = ["--name", "r", "--recipe", "adapt", "init.backbone=start", "train.steps=3"]
-    arguments += ["data.generated_scenes=64", "data.image_size=42"]
+    arguments += ["data.generated_scenes=64", "data.image_size=84", text_encoder]
     arguments.append("model.objective=caption_length:CaptionLength")
     env = {"VIRTEX_STORAGE": on_cluster.storage, "VIRTEX_TRACKING": "off"}
     logs = submit(two_nodes[1], env, "pretrain.py", *arguments, working_dir=tmp_path)
     run = RunFolder(Location.parse(on_cluster.storage), "r")
-    assert run.result()["workers"] == 2 and {"loss_length", "loss_distill"} <= set(run.rows()[0])
+    assert run.result()["workers"] == 2 and {"loss_length", "loss_align"} <= set(run.rows()[0])
+    assert run.rows()[0]["loss_distill"] > 0 and run.result()["metrics"]["search_recall"] > 0
     assert f"caption probe {run.result()['metrics']['start_caption_probe']:.1f} before" in logs
 
 

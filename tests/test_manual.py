@@ -46,9 +46,10 @@ def check(command, saved):
     args = parser.parse_intermixed_args(rest)
     if not hasattr(args, "settings"):
         return
-    if name == "embed":
-        _, args.settings = separate_settings(args.images + args.settings)
-    given = getattr(args, "recipe", None) or "paper"
+    if name in ("adapt", "embed"):
+        paths = args.source if name == "adapt" else args.images
+        _, args.settings = separate_settings(paths + args.settings)
+    given = getattr(args, "recipe", None) or ("adapt" if name == "adapt" else "paper")
     if given.endswith("/config.yaml"):  # only a run that has started has this file
         given = "paper"
     recipe = read_recipe(str(saved.get(given, given)))

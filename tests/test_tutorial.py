@@ -23,7 +23,7 @@ SMALL = *LEARNING, "caption.previews=0"
 
 
 @pytest.fixture(scope="module")
-def followed(tmp_path_factory, untracked):
+def followed(tmp_path_factory, untracked, text_encoder):
     """The working folder, the output of each `virtex` command, and the last script's variables."""
     root = tmp_path_factory.mktemp("tutorial")
     timm_folder(start := root / "start", "efficientnet")
@@ -40,7 +40,9 @@ def followed(tmp_path_factory, untracked):
             if program != "virtex":
                 printed.append(subprocess.check_output([program, *arguments], text=True))
                 continue
-            done = Virtex(storage)(*arguments, *SMALL * (arguments[0] == "pretrain"))
+            done = Virtex(storage)(
+                *arguments, *(*SMALL, text_encoder) * (arguments[0] == "pretrain")
+            )
             assert done.status == 0 and "Warning" not in done.out, done.out + done.err
             outputs.setdefault(arguments[0], []).append(done.out)
             printed.append(done.err + done.out)

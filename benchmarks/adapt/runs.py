@@ -22,15 +22,16 @@ from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_sources import find_backbone
+from pipeline.model.formats.native import load_model
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
 from pipeline.runs.folder import RunFolder
 
 BACKBONES = {"ResNet-18": "resnet18.a1_in1k", "DINOv2": "vit_small_patch14_dinov2.lvd142m"}
 SIZE = 112
-OPEN_CLIP_EPOCHS = 4
-OPEN_CLIP_UNLOCKED_GROUPS = {"ResNet-18": 2, "DINOv2": 4}
-"""With these it trains the last stage of the ResNet, and the last blocks of DINOv2."""
+OPEN_CLIP_EPOCHS = 3
+OPEN_CLIP_UNLOCKED_GROUPS = {"ResNet-18": 3, "DINOv2": 4}
+"""With these it trains its projection, and the layers that `adapt` trains."""
 
 Row = dict[str, Any]
 
@@ -78,10 +79,22 @@ class Study:
             row = {"top1": images.top1(features), "cifar": self._top1(model, "cifar", SIZE)}
             row |= {"seconds": seconds, "strength": result["strength"], **result["metrics"]}
             row |= images.precisions(features, run) if "search_recall" in row else {}
+            row["trained_top1"] = row["top1"]
+            if result["kept_start"]:  # the scores of the first average that it rejected
+                trained, record = load_model(run.model)[0].backbone.state_dict(), run.record()
+                assert record
+                for key, tensor in model.named_parameters():
+                    share = record.settings["adapt.strengths"][0]
+                    tensor.data.lerp_(trained[key].to(tensor.device), share)
+                row["trained_top1"] = self._top1(model, domain, size)
             run.location.delete_folder()
             return row
 
         return self._stored(["adapt", backbone, domain, settings, size, shuffled], measure)
+
+    def adapt_runs(self) -> list[Row]:
+        """Returns every stored result of `adapt`."""
+        return [json.loads(file.read_text()) for file in sorted(self.out.glob("adapt-*.json"))]
 
     def open_clip(self, backbone: str, domain: str, rate: float) -> Row:
         """Returns the scores and the CPU time of open_clip's own trainer, at a learning rate."""
@@ -95,7 +108,8 @@ class Study:
                 f"--model tower --name run --dataset-type csv --csv-separator , --epochs 1 "
                 f"--csv-img-key image --csv-caption-key caption --batch-size 32 --warmup 20 "
                 f"--lr {rate} --workers 0 --device cpu --precision amp_bf16 --pretrained-image "
-                "--lock-text --lock-image --lock-image-freeze-bn-stats "
+                "--lock-text --lock-text-unlocked-layers 1 --lock-image "
+                "--lock-image-freeze-bn-stats "
                 f"--lock-image-unlocked-groups {OPEN_CLIP_UNLOCKED_GROUPS[backbone]} "
                 "--image-mean .485 .456 .406 --image-std .229 .224 .225 --aug-cfg scale=(0.6,1)"
             ).split()
@@ -199,6 +213,7 @@ def _open_clip_model(backbone: str) -> Row:
             "timm_pool": "token" if backbone == "DINOv2" else "avg",
             "timm_proj": "linear",
             "image_size": SIZE,
+            "timm_model_kwargs": {"img_size": SIZE} if backbone == "DINOv2" else {},
         },
         "text_cfg": {
             "hf_model_name": text,

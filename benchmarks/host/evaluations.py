@@ -34,7 +34,7 @@ from torch import Tensor
 from benchmarks.host.table import Options, Row
 from benchmarks.speed.photos import ORIGINAL, make_datasets
 from benchmarks.speed.timing import spread
-from pipeline.config import Config
+from pipeline.config import AdaptConfig, Config
 from pipeline.data.augment import centre_view
 from pipeline.data.content import Hasher, ImageFiles
 from pipeline.data.shards.manifest import DatasetFolder
@@ -52,8 +52,9 @@ from pipeline.runs.folder import RunFolder
 from pipeline.tasks import svm
 from pipeline.tasks.base import DatasetSummary
 from pipeline.tasks.pretraining import probe
-from pipeline.tasks.pretraining.caption_probe import CaptionProbe
+from pipeline.tasks.pretraining.comparison import Baseline
 from pipeline.tasks.pretraining.previews import previews
+from pipeline.tasks.pretraining.sample import Sample
 from pipeline.tasks.pretraining.validation import Validation
 from pipeline.tasks.pretraining.vocabulary import train_tokenizer
 from pipeline.tasks.voc07 import VocLabels
@@ -175,6 +176,17 @@ class _Bench:
         self.large_probe = self._folder_probe(options.scratch, channels, probe.MOST_FOLDER_IMAGES)
         self.caption_features = _features(np.zeros((2 * len(self.val), 1)), channels)
 
+    def _time_unlabelled_probes(self, world: World) -> float:
+        """Returns the seconds of the caption and cluster probes, with half of their set-up."""
+        config = replace(self.config, adapt=AdaptConfig())
+        backbone, began = self.model.backbone, time.perf_counter()
+        sample = Sample.of(Corpus(self.val, self.val), config)
+        extract = partial(sample.features, backbone, config, world)
+        baseline = Baseline(backbone, sample, extract, None, config, world)
+        preparing, features = time.perf_counter() - began, self.caption_features[: len(sample)]
+        scoring = _timed(partial(baseline.score_features, features))[0]
+        return preparing / 2 + _timed(extract)[0] + scoring
+
     @torch.no_grad()
     def time_evaluations(self, gpus: int) -> Seconds:
         """Returns the seconds of each kind of evaluation, for rank 0 of so many GPUs."""
@@ -195,19 +207,7 @@ class _Bench:
                 own = replace(config, data=replace(config.data, max_val_images=most))
                 validation = Validation(model, reader, self.tokenizer, own, world)
                 seconds[name] = _timed(validation.metrics)[0]
-            preparing, captions = _timed(partial(CaptionProbe.of, Corpus(self.val, self.val)))
-            seconds["caption probe"] = (
-                preparing / 2
-                + _timed(partial(captions.features, model.backbone, config, world))[0]
-                + _timed(
-                    partial(
-                        captions.score_features,
-                        self.caption_features[: captions.images],
-                        config,
-                        world,
-                    )
-                )[0]
-            )
+            seconds["caption probe"] = self._time_unlabelled_probes(world)
             for name, (data, _) in self.probes.items():
                 load = partial(probe.LabelledProbe, data, config, world)
                 seconds[f"{name}: loading"], loaded = _timed(load)

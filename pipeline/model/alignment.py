@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 CAPTION_DIMENSIONS = 128
-CAPTION_WEIGHT = 1.6
+CAPTION_WEIGHT = 2.0
 """How much the captions count in finding neighbours, where the features count 1."""
 NEIGHBOURS = 16
 WHITENING_ROUNDS = 2
-FEATURE_SMOOTHING, CAPTION_SMOOTHING = 0.5, 0.3
+FEATURE_SMOOTHING, CAPTION_SMOOTHING = 0.4, 0.3
 """The share of its neighbours' mean in an image's target, and in its caption's."""
-TEMPERATURE = 0.2
+TEMPERATURE = 0.16
 TARGET_WEIGHT = 2.0
 
 
@@ -68,7 +68,7 @@ class Alignment(nn.Module):
         self.features = nn.Buffer(start)
         for _ in range(WHITENING_ROUNDS):
             noise = start - _mean_of(start, self._nearest(self.features, self.captions))
-            self.whitening = nn.Buffer(_whitening(noise, 0.15))
+            self.whitening = nn.Buffer(_whitening(noise, 0.1))
             self.features = nn.Buffer(F.normalize(start @ self.whitening))
         targets, captions = self._smoothed(pooled, words)
         self.to_features = nn.Buffer(ridge(captions, targets, 0.1))

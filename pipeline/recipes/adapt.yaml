@@ -35,7 +35,12 @@ train:
   # Few enough to take under 5% of ten minutes, even at 8 ms a step (docs/performance.md).
   eval_every: 30000
   min_evaluations: 1
-optim: {lr: 0.003, backbone_lr: 0.025, relative_backbone_lr: true, layer_decay: 0.5}
+optim:
+  lr: 0.003
+  backbone_lr: 0.018
+  relative_backbone_lr: true
+  layer_decay: 0.5
+  conv_lr_scale: 2.2
 probe: {keep_start: true, every: 30000, fast: true}
 cluster: {stage_workers: 1}
 study: {baselines: []}

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
-_KEYS_AFTER_0_2 = ("adapt.", "data.exclude_val_of", "optim.layer_decay")
+_KEYS_AFTER_0_2 = ("adapt.", "data.exclude_val_of", "optim.layer_decay", "optim.conv_lr_scale")
 # Outside comments and quotes, where YAML would take it for part of a key or a value.
 _NO_BREAK_SPACE = re.compile(rb"""^[^#"'\n]*\xc2\xa0""", re.MULTILINE)
 

@@ -104,10 +104,14 @@ class Optimizer:
 
 
 def _layer_scales(model: nn.Module, optim: OptimConfig) -> dict[nn.Parameter, float]:
-    """Returns the factor that `optim.layer_decay` gives each backbone weight's learning rate."""
+    """Returns each backbone weight's factor from `optim.layer_decay` and `optim.conv_lr_scale`."""
     backbone = getattr(model, "backbone", None)
     layers = backbone.layers() if isinstance(backbone, Backbone) else []
-    return {w: optim.layer_decay**n for n, layer in enumerate(reversed(layers)) for w in layer}
+    return {
+        weight: optim.layer_decay**depth * (optim.conv_lr_scale if weight.ndim == 4 else 1)
+        for depth, layer in enumerate(reversed(layers))
+        for weight in layer
+    }
 
 
 def _parameter_groups(

@@ -146,7 +146,7 @@ def test_a_long_run_from_existing_weights_is_planned_in_python(virtex, tmp_path,
     monkeypatch.setattr(auto_compile, "TRIAL_DEVICES", ("cpu",))
     torch.save(torchvision.models.resnet18().state_dict(), file := tmp_path / "start.pth")
     settings = {"init.backbone": file, "data.image_size": 32, "data.generated_scenes": 60}
-    settings |= {"train.steps": 10**9, "caption.previews": 0}
+    settings |= {"train.steps": 10**9, "caption.previews": 0, "adapt.text_encoder": None}
     plan = api.pretrain(
         recipe="adapt", settings=settings, local=True, storage=virtex.storage, plan=True
     )

@@ -106,7 +106,7 @@ def test_adapt_keeps_its_teacher_and_has_to_beat_what_it_returned(
     timm_folder(tmp_path / "start", "efficientnet")
     start = safetensors.torch.load_file(tmp_path / "start/model.safetensors")
     adapt = "pretrain", "--recipe", "adapt", *TINY, "data.generated_scenes=64", "--name", "base"
-    adapt = *adapt, f"init.backbone={tmp_path / 'start'}"
+    adapt = *adapt, f"init.backbone={tmp_path / 'start'}", "adapt.text_encoder=null"
     monkeypatch.setattr(CaptionProbe, "of", lambda corpus: None)  # so the start is always kept
     assert virtex(*adapt, "train.steps=3").json["kept_start"]
     (command,) = printed_commands(virtex(*adapt, "train.steps=5").refusal)
@@ -115,7 +115,9 @@ def test_adapt_keeps_its_teacher_and_has_to_beat_what_it_returned(
     monkeypatch.setattr(
         Baseline,
         "_measure",
-        lambda self, it, step: scored.append(copy_of(it.state_dict())) or score(self, it, step),
+        lambda self, it, step: (
+            scored.append(copy_of(self.backbone.state_dict())) or score(self, it, step)
+        ),
     )
     teachers, deepcopy = [], task.deepcopy
     monkeypatch.setattr(task, "deepcopy", lambda it: teachers.append(deepcopy(it)) or teachers[-1])

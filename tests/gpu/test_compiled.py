@@ -56,7 +56,7 @@ def test_every_mode_passes_the_trial_of_auto_and_the_fastest_trains(device, tmp_
     monkeypatch.setattr(auto_compile, "TRIAL_DEVICES", (device.type,))
     monkeypatch.setattr(auto_compile, "MIN_PASSES", 0)
     monkeypatch.setattr(auto_compile, "MIN_EAGER_SECONDS", 0)
-    source = Stepping(replace(vit("forward"), dropout=0.1), 4, World(device))
+    source = Stepping(replace(vit("bicaptioning"), dropout=0.1), 4, World(device))
     graphs = "auto" if device.type == "cuda" else False
     settings = {"compile": "auto", "cuda_graphs": graphs, "log_every": 1}
     config = Config(

@@ -60,10 +60,12 @@ def test_a_released_recipe_gains_no_stage_even_with_a_start(virtex, start):
     assert "few-shot" not in finished.err
 
 
-def test_an_adapt_study_reports_its_backbone_beside_its_start(virtex, scenes, start, tmp_path):
+def test_an_adapt_study_reports_its_backbone_beside_its_start(
+    virtex, scenes, start, tmp_path, text_encoder
+):
     data = scenes("imagenet", 64)
     result = virtex(
-        *("run", "--recipe", "adapt", "--local", "--json", "--name", "mine", *SMALL),
+        *("run", "--recipe", "adapt", "--local", "--json", "--name", "mine", *SMALL, text_encoder),
         *(f"init.backbone={start}", f"study.baselines=[{start}]", "study.tasks=few-shot"),
         *(f"datasets.classification={data}", "few_shot.shots=1", "few_shot.draws=2"),
     ).json

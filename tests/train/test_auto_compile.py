@@ -25,7 +25,7 @@ from pipeline.stopping import hangs
 from pipeline.train import auto_compile, compiled, trial
 from pipeline.train.loop import train
 from pipeline.train.step import TrainStep
-from pipeline.train.task import Task
+from pipeline.train.task import FirstPass, Task
 from pipeline.train.world import World
 from tests.support.process_state import assert_state_unchanged
 from tests.support.ranks import as_a_rank, run_two_ranks
@@ -143,12 +143,19 @@ def test_a_faulty_mode_is_rejected_with_its_reason(
     assert weights == train_tiny(other_run, steps=STEPS, config=EAGER)[1]
 
 
-def test_other_dropout_counts_as_a_disagreement(bench, run, monkeypatch):
+@pytest.mark.parametrize("has_first_pass", [False, True])
+def test_other_dropout_is_a_disagreement_only_for_a_first_pass(
+    bench, run, monkeypatch, has_first_pass
+):
     def compile_model(model, _):
         return lambda batch: torch.rand(1).numel() and model(batch)
 
     monkeypatch.setattr(compiled, "compile_model", compile_model)
-    assert "differs" in chosen(run)["attempts"]["compiled"]["problem"]
+    model = Tiny()
+    first = FirstPass(model, lambda _, batches: [{}] * len(batches)) if has_first_pass else None
+    train(Task(model, tiny_batch, STEPS, first_pass=first), AUTO, run, World.single_process())
+    assert run.compilation.read_json()["mode"] == ("eager" if has_first_pass else "cuda_graphs")
+    assert model.layers[2].p == 0.1
 
 
 def test_a_weight_that_starts_at_zero_does_not_hide_the_gradients_before_it(bench, run):

@@ -35,7 +35,7 @@ from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
-DISTILL_SCALE = 8 / 3
+DISTILL_SCALE = 2.0
 """The anchors' weight beside the alignment loss, for each unit of `model.distill`."""
 _NO_VIEW = View(np.zeros(0))
 
@@ -123,14 +123,14 @@ class Adaptation:
         counts = [count_words(each.captions[: data.captions_per_image]) for each, _ in samples]
         batch["words"] = self.sample.tf_idf.vectors(counts)
 
-        randoms = [generator("tokens", seed, step, slot) for slot in slots]
         if self.anchors:
-            more = [generator("anchor", seed, step, slot) for slot in slots[::IMAGES_PER_ANCHOR]]
-            rows, randoms = list(map(self.anchors.draw, more)), randoms + more
+            randoms = (generator("anchor", seed, step, slot) for slot in slots[::IMAGES_PER_ANCHOR])
+            rows = list(map(self.anchors.draw, randoms))
             batch["anchor_hidden"] = self.of_anchors.hidden[rows]
             batch["anchor_start"] = self.of_anchors.pooled[rows]
         if self.tokens:
             prefix, patches, kept = self.tokens
+            randoms = (generator("tokens", seed, step, slot) for slot in slots)
             drawn = (prefix + random.permutation(patches)[:kept] for random in randoms)
             batch["kept_tokens"] = torch.tensor(np.array([[*range(prefix), *n] for n in drawn]))
         return samples, batch
@@ -141,22 +141,17 @@ class Adaptation:
             hidden, start = batch["hidden"], batch["start"]
         else:
             hidden, start = self._run_teacher(batch)
-        images, config = len(hidden), self.config
-        if self.anchors:
-            hidden = torch.cat([hidden, batch["anchor_hidden"]])
+        config, size = self.config, self.config.data.image_size
         if self.tokens:
             hidden = hidden.take_along_dim(batch["kept_tokens"][..., None], 1)
-        grid, pooled = self.student.rest(hidden, config.data.image_size)
+        grid, pooled = self.student.rest(hidden, size)
         with torch.autocast(pooled.device.type, enabled=False):
-            losses = {"align": self.alignment(pooled[:images].float(), start, batch["words"])}
-            if self.anchors:
-                pair = (
-                    each - self.anchor_mean for each in (pooled[images:], batch["anchor_start"])
-                )
-                distance = 1 - F.cosine_similarity(*pair).mean()
-                losses["distill"] = DISTILL_SCALE * config.model.distill * distance
-        weighted = {name: config.adapt.align * loss for name, loss in losses.items()}
-        return grid[:images], pooled[:images], weighted
+            losses = {"align": self.alignment(pooled.float(), start, batch["words"])}
+        if self.anchors:  # with all their tokens, as the starting backbone saw them
+            moved = self.student.rest(batch["anchor_hidden"], size)[1].float() - self.anchor_mean
+            distance = 1 - F.cosine_similarity(moved, batch["anchor_start"] - self.anchor_mean)
+            losses["distill"] = DISTILL_SCALE * config.model.distill * distance.mean()
+        return grid, pooled, {name: config.adapt.align * loss for name, loss in losses.items()}
 
     def start_features(self) -> Tensor:
         """Returns the sample's unit features for the starting backbone."""

@@ -12,7 +12,7 @@ from pipeline.model.backbone_settings import build_backbone, declared_spec
 STEPS_PER_EPOCH = 48
 """The batch is the largest power of two that leaves at least so many steps in an epoch."""
 BATCH_SIZES = (16, 256)
-EPOCHS = 4
+EPOCHS = 3
 STEPS = (200, 20_000)
 USABLE_GPU_BYTES = 13e9
 """Of a 16 GB GPU. The rest is for CUDA's context, workspaces and fragmentation."""

@@ -1,5 +1,3 @@
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
@@ -15,8 +13,9 @@ from pipeline.tasks.pretraining.bootstrap import (
     shuffled_mean_ap,
     weighted_mean_ap,
 )
-from pipeline.tasks.pretraining.caption_probe import CaptionProbe, _informative_words
+from pipeline.tasks.pretraining.caption_probe import CaptionProbe
 from pipeline.tasks.pretraining.comparison import Comparison
+from pipeline.tasks.pretraining.sample import Sample
 
 
 @given(st.integers(0, 1000))
@@ -38,7 +37,7 @@ def scored(seed, signal):
     words = random.random((400, 10)) < 0.2
     features = signal * words @ np.eye(10, 32) + random.normal(size=(400, 32))
     features /= np.linalg.norm(features, axis=1, keepdims=True)
-    probe = CaptionProbe(None, words[:300].astype(np.float32), words[300:])
+    probe = CaptionProbe(words[:300].astype(np.float32), words[300:])
     return probe.score(*torch.from_numpy(features).split(300))
 
 
@@ -68,8 +67,9 @@ def test_words_of_any_script(text, words):
 
 
 def test_words_that_every_image_or_only_one_has_are_left_out():
-    captions = [Counter(["a", f"id{n}", "cat" if n % 2 else "dog"]) for n in range(20)]
-    assert sorted(_informative_words(captions, captions)) == ["cat", "dog"]
+    captions = [[f"a id{n} {'cat' if n % 2 else 'dog'}"] for n in range(20)]
+    probe = CaptionProbe.of(Sample(((), range(20)), 2 * captions))
+    assert probe.present.tolist() == 10 * [[True, False], [False, True]]
 
 
 def score(value, noise=0.0, above_chance=True):
@@ -89,6 +89,20 @@ def test_the_start_is_kept_unless_beaten_by_the_paired_error(after, kept):
     comparison = Comparison({"caption_probe": score(70, noise=3)}, {"caption_probe": after}, True)
     assert comparison.keeps_start == kept
     assert comparison.metrics()["caption_probe"] == (70 if kept else after.value)
+
+
+@pytest.mark.parametrize(
+    ("captions", "clusters", "kept"),
+    [
+        (score(90), score(49), True),
+        (score(60), score(55), False),
+        (score(90, 0, False), score(55), True),
+    ],
+)
+def test_the_cluster_probe_decides_if_the_captions_say_anything(captions, clusters, kept):
+    before = {"caption_probe": score(70), "cluster_probe": score(50)}
+    after = {"caption_probe": captions, "cluster_probe": clusters}
+    assert Comparison(before, after, True).keeps_start == kept
 
 
 def test_the_labelled_probe_decides_where_there_is_one():

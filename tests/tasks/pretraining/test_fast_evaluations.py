@@ -82,6 +82,7 @@ def test_validation_keeps_to_the_same_few_images_and_no_step_is_probed_twice(
     assert virtex(*TINY, "--recipe", "smoke", "--name", "start", *small, "train.steps=1").json
     validated.clear()
     settings = "init.backbone=start", "data.max_val_images=5", f"probe.data={scenes('voc', 24)}"
+    settings += "adapt.text_encoder=null", "train.min_evaluations=2", "adapt.strengths=[1]"
     result = virtex(*TINY, "--recipe", "adapt", *small[1:], *settings).json
     assert result["eval_images"] == 5 and len(validated) == 2
     assert validated[0] == validated[1] and len(set(validated[0])) == 5

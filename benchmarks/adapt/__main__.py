@@ -1,0 +1,207 @@
+"""Runs the study of docs/adapt-study.md, and prints its tables.
+
+python -m benchmarks.adapt DATA --out FOLDER
+
+DATA has aerial/, fashion/, textures/, birds/, flowers/ and cifar/. Repeat the command to resume.
+"""
+
+import argparse
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import mean, stdev
+
+from scipy.stats import spearmanr
+
+from benchmarks.adapt.runs import BACKBONES, Row, Study
+
+RESNET, DINO = BACKBONES
+DOMAINS = ("aerial", "fashion", "textures", "birds")
+PAIRS = [(backbone, domain) for backbone in BACKBONES for domain in DOMAINS]
+SEEDS = {RESNET: 3, DINO: 1}
+RATES = {RESNET: (0.0005, 0.002, 0.008), DINO: (0.0001, 0.0005)}
+"""open_clip tries each on aerial, and uses the best of them in the other domains."""
+NO_SEARCH = "adapt.text_encoder=null"
+SHORT = ("train.steps=60", NO_SEARCH)
+CAPTIONS_ONLY = (*SHORT, "adapt.align=0", "model.distill=0", "model.contrast=3")
+VARIANTS = [
+    ("defaults", DINO, "flowers", (), {}),
+    ("at 224 px", RESNET, "aerial", (NO_SEARCH,), {"size": 224}),
+    ("crops and flips", RESNET, "birds", ("data.min_crop_area=0.6", "data.flip=0.5"), {}),
+    ("no anchors", DINO, "textures", ("model.distill=0", NO_SEARCH), {}),
+    ("shuffled captions", RESNET, "fashion", SHORT, {"shuffled": True}),
+    ("shuffled captions", DINO, "aerial", SHORT, {"shuffled": True}),
+    ("captions only", DINO, "flowers", CAPTIONS_ONLY, {}),
+    ("captions only", DINO, "birds", CAPTIONS_ONLY, {}),
+    ("captions only", RESNET, "fashion", CAPTIONS_ONLY, {}),
+    ("30 times the rate", RESNET, "textures", (*SHORT, "optim.backbone_lr=1"), {}),
+]
+
+Table = Iterator[Sequence[object]]
+
+
+def seeds_of(study: Study, backbone: str, domain: str) -> list[Row]:
+    """Returns the runs with the default settings."""
+    others = (study.adapt(backbone, domain, f"train.seed={n}") for n in range(1, SEEDS[backbone]))
+    return [study.adapt(backbone, domain), *others]
+
+
+def gains(study: Study) -> Table:
+    """Yields the table of the default settings."""
+    yield (
+        "Backbone",
+        "Domain",
+        "Download",
+        "At 224 px",
+        "Adapted",
+        "Gain",
+        "CIFAR",
+        "Recall",
+        "CPU s",
+    )
+    all_gains = []
+    for backbone, domain in PAIRS:
+        runs, before = seeds_of(study, backbone, domain), study.download(backbone, domain)["top1"]
+        of = {key: mean(run[key] for run in runs) for key in runs[0]}
+        spread = f" ± {stdev(run['top1'] for run in runs):.1f}" if len(runs) > 1 else ""
+        all_gains.append(of["top1"] - before)
+        yield (
+            *(backbone, domain, before, study.download(backbone, domain, 224)["top1"]),
+            *(f"{of['top1']:.1f}{spread}", f"{all_gains[-1]:+.1f}"),
+            f"{of['cifar'] - study.download(backbone, 'cifar')['top1']:+.1f}",
+            f"{of['start_search_recall']:.1f} → {of['search_recall']:.1f}",
+            round(of["seconds"]),
+        )
+    yield ("Mean", "", "", "", "", f"{mean(all_gains):+.1f}", "", "", "")
+
+
+def precisions(study: Study) -> Table:
+    """Yields the table of search precision, for the domains that have queries."""
+    yield ("Backbone", "Domain", "Names", '"a photo of"', "Synonyms")
+    for backbone, domain in PAIRS:
+        if "name" in (runs := seeds_of(study, backbone, domain))[0]:
+            kinds = "name", "prompt", "synonym"
+            yield (backbone, domain, *(mean(run[kind] for run in runs) for kind in kinds))
+
+
+def against_open_clip(study: Study) -> Table:
+    """Yields open_clip's scores beside those of a short run of `adapt`."""
+    yield (
+        "Backbone",
+        "Domain",
+        "Rate",
+        "open_clip",
+        "CIFAR",
+        "CPU s",
+        "`adapt`, 60 steps",
+        "CPU s",
+    )
+    for backbone, domain in PAIRS:
+        tried = {
+            rate: study.open_clip(backbone, "aerial", rate)["top1"] for rate in RATES[backbone]
+        }
+        rate = max(tried, key=tried.__getitem__)
+        theirs, ours = (
+            study.open_clip(backbone, domain, rate),
+            study.adapt(backbone, domain, *SHORT),
+        )
+        forgetting = theirs["cifar"] - study.download(backbone, "cifar")["top1"]
+        yield (
+            *(backbone, domain, str(rate), theirs["top1"], f"{forgetting:+.1f}"),
+            *(round(theirs["seconds"]), ours["top1"], round(ours["seconds"])),
+        )
+
+
+def variants(study: Study) -> Table:
+    """Yields the table of other domains and settings, good and bad."""
+    yield (
+        "Backbone",
+        "Domain",
+        "Run",
+        "Trained",
+        "Caption probe",
+        "Cluster probe",
+        "Strength",
+        "Returned",
+        "CIFAR",
+        "CPU s",
+    )
+    for title, backbone, domain, settings, options in VARIANTS:
+        run = study.adapt(backbone, domain, *settings, **options)
+        forgetting = run["cifar"] - study.download(backbone, "cifar")["top1"]
+        tried, captions, clusters, returned = (f"{each:+.1f}" for each in changes(study, run))
+        yield (
+            backbone,
+            domain,
+            title,
+            tried,
+            captions,
+            clusters,
+            f"{run['strength']:g}",
+            returned,
+            f"{forgetting:+.1f}",
+            round(run["seconds"]),
+        )
+
+
+def changes(study: Study, run: Row) -> tuple[float, float, float, float]:
+    """Returns the gains of the probed weights in few-shot and on both probes, then the run's."""
+    _, backbone, domain, _, size, _ = run["key"]
+    before = study.download(backbone, domain, size)["top1"]
+    captions, clusters = (
+        run[f"trained_{name}_probe"] - run[f"start_{name}_probe"] for name in ("caption", "cluster")
+    )
+    return run["trained_top1"] - before, captions, clusters, run["top1"] - before
+
+
+def agreement(study: Study) -> Table:
+    """Yields how well each probe agrees with the few-shot score, over every run of `adapt`."""
+    yield (
+        "Probe",
+        "Runs",
+        "Spearman",
+        "Worse by over a point",
+        "Of those, it rose",
+        "Better by over a point",
+        "Of those, it rose",
+    )
+    found = [changes(study, run) for run in study.adapt_runs()]
+    for column, name in ((1, "caption probe"), (2, "cluster probe")):
+        correlation = spearmanr([each[0] for each in found], [each[column] for each in found])[0]
+        worse, better = ([e[column] > 0 for e in found if sign * e[0] > 1] for sign in (-1, 1))
+        yield (
+            name,
+            len(found),
+            f"{correlation:.2f}",
+            len(worse),
+            sum(worse),
+            len(better),
+            sum(better),
+        )
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Prints rows as a Markdown table. The first is its header."""
+    header, *body = rows
+    for row in (header, ["---"] * len(header), *body):
+        print("|", " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in row), "|")
+    print(flush=True)
+
+
+def main() -> None:
+    """Runs what has not run yet, and prints the tables."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    tables = [gains, precisions, against_open_clip, variants, agreement]
+    if not find_spec("open_clip"):
+        print("open_clip is not installed, so its table is left out.\n")
+        tables.remove(against_open_clip)
+    for table in tables:
+        print_table(table(Study(args.data, args.out.absolute())))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""A small random sentence encoder, saved as sentence-transformers saves one."""
+
+import json
+
+import torch
+
+from pipeline.data.scenes.drawing import CLASSES
+from tests.support.hugging_face_tokenizers import trained
+
+
+def text_encoder_folder(folder, pooling="mean_tokens"):
+    """Returns the setting that names it. Its vocabulary has the generated scenes' classes."""
+    from transformers import BertConfig, BertModel
+
+    tokenizer = trained("WordPiece", corpus=["a an the and of photo", *CLASSES])
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 34}
+    config = BertConfig(
+        vocab_size=tokenizer.get_vocab_size(), num_hidden_layers=1, num_attention_heads=2, **sizes
+    )
+    BertModel(config).save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    modes = {"pooling_mode_cls_token": False, f"pooling_mode_{pooling}": True}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(modes))
+    return f"adapt.text_encoder={folder}"
