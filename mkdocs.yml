@@ -98,7 +98,6 @@ nav:
       - adapt-study.md
       - fast-study.md
       - web-study.md
-      - search-study.md
       - captioning-study.md
       - performance.md
       - scale.md

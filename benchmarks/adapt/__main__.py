@@ -77,10 +77,10 @@ def gains(study: Study) -> Table:
 
 def precisions(study: Study) -> Table:
     """Yields the table of search precision, for the domains that have queries."""
-    yield ("Backbone", "Domain", "Names", '"a photo of"', "Synonyms")
+    yield ("Backbone", "Domain", "Names", '"a photo of"', "Synonyms", "Zero-shot top-1")
     for backbone, domain in PAIRS:
         if "name" in (runs := seeds_of(study, backbone, domain))[0]:
-            kinds = "name", "prompt", "synonym"
+            kinds = "name", "prompt", "synonym", "zero_shot"
             yield (backbone, domain, *(mean(run[kind] for run in runs) for kind in kinds))
 
 

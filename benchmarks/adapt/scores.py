@@ -58,7 +58,7 @@ class LabelledImages:
         return 100 * float(np.mean(scores))
 
     def precisions(self, features: Tensor, run: RunFolder) -> dict[str, float]:
-        """Returns the precision at 10 on `val/` for each kind of query in `queries.csv`."""
+        """Returns the precision at 10 on `val/` of each kind of query, and the zero-shot top-1."""
         if not (self.root / "queries.csv").is_file():
             return {}
         rows = list(csv.DictReader((self.root / "queries.csv").read_text().splitlines()))
@@ -70,4 +70,7 @@ class LabelledImages:
         by_kind: dict[str, list[float]] = {}
         for row, labels in zip(rows, found, strict=True):
             by_kind.setdefault(row["kind"], []).append(100 * np.mean(labels == row["folder"]))
+        names = [n for n, row in enumerate(rows) if row["kind"] == "name"]
+        predicted = np.array([rows[names[n]]["folder"] for n in scores[names].argmax(0)])
+        by_kind["zero_shot"] = list(100 * (predicted == self.labels[-len(self.val) :]))
         return {kind: float(np.mean(each)) for kind, each in by_kind.items()}

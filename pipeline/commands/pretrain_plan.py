@@ -70,8 +70,8 @@ def _estimate(
     config, train = inputs.config, inputs.corpus.train
     log.info("Timing a few steps of %s on %s.", run.name, format_workers(placement))
     warn_of_smaller_batch_norm(config, placement)
-    encoder_bytes = plan.text_encoder.load().bytes if plan.text_encoder else 0
-    work = partial(forecast, inputs, tokenizer.model, encoder_bytes, run)
+    encoder = plan.text_encoder.load() if plan.text_encoder else None
+    work = partial(forecast, inputs, tokenizer.model, encoder, run)
     outcome = compute.train(work, placement, config)
     details = dict(outcome.details)
     start_up = time.monotonic() - began - details.pop("timing_seconds")

@@ -27,7 +27,8 @@ class Split:
         self.backbone, self.cut = backbone, cut
         self._given: Tensor | None = None
         self._taken: list[Tensor] | None = None
-        self._hook = backbone.get_submodule(cut).register_forward_hook(self._swap) if cut else None
+        modules = dict(backbone.named_modules())  # by attribute, Swin's `layers` is our method
+        self._hook = modules[cut].register_forward_hook(self._swap) if cut else None
 
     def whole(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Runs every layer. Returns the output at the cut, and the pooled features."""

@@ -13,7 +13,7 @@ from pipeline.model.formats.native import read_weights, write_weights
 SCALE = 10.0
 """Turns cosine similarities into logits."""
 HIDDEN_WIDTH = 512
-STEPS, BATCH_SIZE = 100, 512
+STEPS, BATCH_SIZE = 120, 512
 WORD_NOISE = 2.0
 """Of a single word's vector, in standard deviations. It makes the word's synonyms match too."""
 

@@ -93,11 +93,6 @@ class TextEncoder:
         self.tokenizer.no_padding()
         self.tokenizer.enable_truncation(min(MAX_TOKENS, model.config.max_position_embeddings - 2))
 
-    @property
-    def bytes(self) -> int:
-        """About the size of the file that `save` writes."""
-        return sum(each.nbytes for each in self.model.parameters()) + len(self._tokenizer_json)
-
     def save(self, file: Location) -> None:
         """Writes the weights, the tokenizer and the config to one file."""
         config = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}

@@ -5,14 +5,14 @@
 extends: fast
 
 adapt:
-  align: 4
+  align: 12
   strengths: [0.85, 0.4]
   text_encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 model:
   objective: forward
   width: 128
   init_std: 0.05
-  contrast: 0
+  contrast: 3
   freeze: 0.78
   freeze_batch_norm: true
   distill: 3

@@ -106,6 +106,7 @@ def test_adapt_keeps_its_teacher_and_has_to_beat_what_it_returned(
     timm_folder(tmp_path / "start", "efficientnet")
     start = safetensors.torch.load_file(tmp_path / "start/model.safetensors")
     adapt = "pretrain", "--recipe", "adapt", *TINY, "data.generated_scenes=64", "--name", "base"
+    adapt = *adapt, "data.flip=0.5"  # so that the batches have pixels
     adapt = *adapt, f"init.backbone={tmp_path / 'start'}", "adapt.text_encoder=null"
     monkeypatch.setattr(CaptionProbe, "of", lambda corpus: None)  # so the start is always kept
     assert virtex(*adapt, "train.steps=3").json["kept_start"]

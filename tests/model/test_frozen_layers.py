@@ -17,7 +17,7 @@ FAMILIES = {name: (f"timm:{m[0]}", m[1], m[2]) for name, m in MODELS.items()} | 
     "densenet": ("timm:densenet121", {"block_config": (1, 1, 2, 2)}, 64),
     "regnet": ("timm:regnety_002", {}, 64),
     "eva": ("timm:eva02_tiny_patch14_224", {"depth": 3}, 84),
-    "mixer": ("timm:mixer_s16_224", {"num_blocks": 3, "embed_dim": 32, "img_size": 96}, 96),
+    "mixer": ("timm:mixer_s16_224", {"mlp_ratio": 0.25, "img_size": 96}, 96),
 }
 
 

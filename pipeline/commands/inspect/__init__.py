@@ -157,7 +157,7 @@ def _with_start(config: Config, storage: Location) -> tuple[WarmStart | None, Co
 
     Unlike a run, this accepts a recipe that needs starting weights and has none.
     """
-    if config.init != InitConfig() or config.adapt.align:
+    if config.init != InitConfig():
         return find_warm_start(config, storage)
     return None, with_backbone(config, declared_spec(config.model))
 

@@ -116,40 +116,46 @@ class Adaptation:
                 (stored.samples[pick.sample].with_image(_NO_VIEW), sample_generator(seed, pick))
                 for pick in picks
             ]
-            batch = {"hidden": stored.hidden[rows], "start": stored.pooled[rows]}
+            batch = {"adapt_hidden": stored.hidden[rows], "adapt_start": stored.pooled[rows]}
         else:
             samples = self._views(step, slots)
             batch = stack_views([sample.image for sample, _ in samples], jitter=data.jitter > 0)
         counts = [count_words(each.captions[: data.captions_per_image]) for each, _ in samples]
-        batch["words"] = self.sample.tf_idf.vectors(counts)
+        batch["adapt_words"] = self.sample.tf_idf.vectors(counts)
 
         if self.anchors:
             randoms = (generator("anchor", seed, step, slot) for slot in slots[::IMAGES_PER_ANCHOR])
             rows = list(map(self.anchors.draw, randoms))
-            batch["anchor_hidden"] = self.of_anchors.hidden[rows]
-            batch["anchor_start"] = self.of_anchors.pooled[rows]
+            batch["adapt_anchor_hidden"] = self.of_anchors.hidden[rows]
+            batch["adapt_anchor_start"] = self.of_anchors.pooled[rows]
         if self.tokens:
             prefix, patches, kept = self.tokens
             randoms = (generator("tokens", seed, step, slot) for slot in slots)
             drawn = (prefix + random.permutation(patches)[:kept] for random in randoms)
-            batch["kept_tokens"] = torch.tensor(np.array([[*range(prefix), *n] for n in drawn]))
+            batch["adapt_kept_tokens"] = torch.tensor(
+                np.array([[*range(prefix), *n] for n in drawn])
+            )
         return samples, batch
 
     def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Returns a batch's grids and pooled features, and the mean of each loss."""
-        if "hidden" in batch:
-            hidden, start = batch["hidden"], batch["start"]
+        if "adapt_hidden" in batch:
+            hidden, start = batch["adapt_hidden"], batch["adapt_start"]
         else:
             hidden, start = self._run_teacher(batch)
         config, size = self.config, self.config.data.image_size
         if self.tokens:
-            hidden = hidden.take_along_dim(batch["kept_tokens"][..., None], 1)
+            hidden = hidden.take_along_dim(batch["adapt_kept_tokens"][..., None], 1)
         grid, pooled = self.student.rest(hidden, size)
         with torch.autocast(pooled.device.type, enabled=False):
-            losses = {"align": self.alignment(pooled.float(), start, batch["words"])}
+            losses = {"align": self.alignment(pooled.float(), start, batch["adapt_words"])}
         if self.anchors:  # with all their tokens, as the starting backbone saw them
-            moved = self.student.rest(batch["anchor_hidden"], size)[1].float() - self.anchor_mean
-            distance = 1 - F.cosine_similarity(moved, batch["anchor_start"] - self.anchor_mean)
+            moved = (
+                self.student.rest(batch["adapt_anchor_hidden"], size)[1].float() - self.anchor_mean
+            )
+            distance = 1 - F.cosine_similarity(
+                moved, batch["adapt_anchor_start"] - self.anchor_mean
+            )
             losses["distill"] = DISTILL_SCALE * config.model.distill * distance.mean()
         return grid, pooled, {name: config.adapt.align * loss for name, loss in losses.items()}
 

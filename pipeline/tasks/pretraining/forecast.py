@@ -8,6 +8,7 @@ import time
 from bisect import bisect_left
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ from pipeline.data.tokenizer import Tokenizer
 from pipeline.io.storage import Location
 from pipeline.io.write_speed import seconds_to_write
 from pipeline.model.formats.native import save_backbone, save_model
+from pipeline.model.text_encoder import TextEncoder
 from pipeline.runs.folder import RunFolder
 from pipeline.runtime.execution import worker_conditions
 from pipeline.tasks.pretraining.assembly import Assembly, WorkerInputs, assemble
 from pipeline.tasks.pretraining.evaluation_times import time_evaluations
 from pipeline.tasks.pretraining.previews import expected_preview_bytes
+from pipeline.tasks.pretraining.search import store_search_head
 from pipeline.train import auto_compile
 from pipeline.train.checkpoints import Checkpoints, RunWriter
 from pipeline.train.device import cudnn_benchmark
@@ -80,7 +83,11 @@ class _Writes:
 
 
 def forecast(
-    inputs: WorkerInputs, tokenizer: bytes, encoder_bytes: int, run: RunFolder, world: World
+    inputs: WorkerInputs,
+    tokenizer: bytes,
+    encoder: TextEncoder | None,
+    run: RunFolder,
+    world: World,
 ) -> Outcome:
     """Sets the run up as it would start, and times each of its parts. Every rank runs this.
 
@@ -105,6 +112,11 @@ def forecast(
                 for size, steps in _steps_by_image_size(left, config).items()
             ]
             evaluations = time_evaluations(parts, config, world)
+        search = {"search": _time_search(parts, encoder, scratch, world)} if encoder else {}
+        text_bytes = len(tokenizer) + sum(
+            scratch.location.files().get(f.name, 0)
+            for f in (scratch.text_encoder, scratch.search_head)
+        )
         is_writer = world.is_rank_zero
         writes = _time_writes(parts, train_step, scratch, run.storage) if is_writer else None
         writes = world.broadcast(writes)
@@ -120,6 +132,7 @@ def forecast(
         "probes": (schedule.probes + scores_start) * evaluations.probe
         + (1 if parts.pretraining.adaptation else 2) * evaluations.unlabelled_probes,
         "previews": schedule.validations * evaluations.preview,
+        **search,
     }
     seconds["checkpoints"] = _seconds_of_writes(writes, schedule, sum(seconds.values()))
     batch = config.train.batch_size
@@ -137,7 +150,7 @@ def forecast(
         "may_stop_early": bool(config.probe.patience),
         "precision": train_step.precision.name,
         **memory,
-        **_storage(writes, schedule, len(tokenizer) + encoder_bytes, config, run),
+        **_storage(writes, schedule, text_bytes, config, run),
         "timing_seconds": time.perf_counter() - began,
     }
     return Outcome(state.step, {}, details)
@@ -151,6 +164,18 @@ def _steps_by_image_size(left: range, config: Config) -> dict[int, range]:
 
     change = bisect_left(left, config.data.image_size, key=size_at)
     return {size_at(steps[0]): steps for steps in (left[:change], left[change:]) if steps}
+
+
+def _time_search(parts: Assembly, encoder: TextEncoder, scratch: RunFolder, world: World) -> float:
+    """Stores the text encoder in `scratch`, and times fitting search heads to random features."""
+    seconds, sample = 0.0, parts.sample
+    if sample and world.is_rank_zero:
+        encoder.save(scratch.text_encoder)
+        shape = 2, len(sample), parts.pretraining.model.backbone.pooled_channels
+        trained, start = torch.randn(shape, device=world.device)
+        given = sample, trained, start if parts.baseline else None, parts.pretraining.config
+        seconds = seconds_of(partial(store_search_head, *given, scratch, world), world)
+    return world.broadcast(seconds)
 
 
 def _time_writes(

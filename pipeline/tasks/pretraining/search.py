@@ -13,7 +13,7 @@ from pipeline.train.device import choose_precision
 from pipeline.train.task import Metrics
 from pipeline.train.world import World
 
-MOST_CAPTIONS = 5000
+MOST_CAPTIONS = 7500
 """Encoding them is most of the time. Each image gives one before any gives a second."""
 WORDS_PER_CAPTION = 0.8
 TOP = 10
