@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeline.config import Config
 from pipeline.data.augment import View, centre_view, stack_views
@@ -143,16 +144,14 @@ class Adaptation:
             hidden, start = batch["adapt_hidden"], batch["adapt_start"]
         else:
             hidden, start = self._run_teacher(batch)
-        config, size = self.config, self.config.data.image_size
+        config = self.config
         if self.tokens:
             hidden = hidden.take_along_dim(batch["adapt_kept_tokens"][..., None], 1)
-        grid, pooled = self.student.rest(hidden, size)
+        grid, pooled = self._run_student(hidden)
         with torch.autocast(pooled.device.type, enabled=False):
             losses = {"align": self.alignment(pooled.float(), start, batch["adapt_words"])}
         if self.anchors:  # with all their tokens, as the starting backbone saw them
-            moved = (
-                self.student.rest(batch["adapt_anchor_hidden"], size)[1].float() - self.anchor_mean
-            )
+            moved = self._run_student(batch["adapt_anchor_hidden"])[1].float() - self.anchor_mean
             distance = 1 - F.cosine_similarity(
                 moved, batch["adapt_anchor_start"] - self.anchor_mean
             )
@@ -193,6 +192,16 @@ class Adaptation:
         """Returns the frozen layers' output and the starting features of a batch's pixels."""
         hidden, pooled = self.teacher.whole(self.teacher.backbone.normalise(batch))
         return hidden.to(self.precision.dtype), pooled.float()
+
+    def _run_student(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the trained layers' grids and pooled features, for a backward pass.
+
+        On a CPU in bf16, flash attention's backward pass takes twice as long as the plain one.
+        """
+        is_slow = (hidden.device.type, self.precision.name) == ("cpu", "bf16")
+        is_slow &= not self.config.train.activation_checkpointing  # it would recompute the other
+        with sdpa_kernel(SDPBackend.MATH) if is_slow else nullcontext():
+            return self.student.rest(hidden, self.config.data.image_size)
 
     def _views(self, step: int, slots: range) -> list[Augmented]:
         """Returns the decoded samples at these positions: augmented, or else their centre crops."""

@@ -15,7 +15,7 @@ from pipeline.train.world import World
 
 MOST_CAPTIONS = 7500
 """Encoding them is most of the time. Each image gives one before any gives a second."""
-WORDS_PER_CAPTION = 0.8
+WORDS_PER_CAPTION = 1.0
 TOP = 10
 
 
