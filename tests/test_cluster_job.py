@@ -85,7 +85,12 @@ def test_a_submitted_job_adapts_a_vit_with_its_own_objective(
     (tmp_path / "caption_length.py").write_text(first_block("architecture.md", "python"))
     timm_folder(tmp_path / "start", "registers")
     arguments = ["--name", "r", "--recipe", "adapt", "init.backbone=start", "train.steps=3"]
-    arguments += ["data.generated_scenes=64", "data.image_size=84", text_encoder]
+    arguments += [
+        "data.generated_scenes=64",
+        "data.image_size=84",
+        text_encoder,
+        "train.checkpoint_every=2",
+    ]
     arguments.append("model.objective=caption_length:CaptionLength")
     env = {"VIRTEX_STORAGE": on_cluster.storage, "VIRTEX_TRACKING": "off"}
     logs = submit(two_nodes[1], env, "pretrain.py", *arguments, working_dir=tmp_path)
@@ -93,6 +98,15 @@ def test_a_submitted_job_adapts_a_vit_with_its_own_objective(
     assert run.result()["workers"] == 2 and {"loss_length", "loss_align"} <= set(run.rows()[0])
     assert run.rows()[0]["loss_distill"] > 0 and run.result()["metrics"]["search_recall"] > 0
     assert f"caption probe {run.result()['metrics']['start_caption_probe']:.1f} before" in logs
+
+    files = run.model, run.backbone, run.search_head
+    whole = [file.read_bytes() for file in files]
+    last = [run.checkpoints / name for name in run.checkpoints.names() if "3." in name]
+    for file in (run.location / "result.json", *files, *last):
+        file.delete()
+    assert last_checkpoint(run) == 2
+    submit(two_nodes[1], env, "pretrain.py", *arguments, working_dir=tmp_path)
+    assert [file.read_bytes() for file in files] == whole
 
 
 def test_more_workers_than_the_cluster_has_are_refused(on_cluster):

@@ -24,7 +24,7 @@ RATES = {RESNET: (0.0005, 0.002, 0.008), DINO: (0.0001, 0.0005)}
 NO_SEARCH = "adapt.text_encoder=null"
 SHORT = ("train.steps=60", NO_SEARCH)
 CAPTIONS_ONLY = (*SHORT, "adapt.align=0", "model.distill=0", "model.contrast=3")
-VARIANTS = [
+VARIANTS: list[tuple[str, str, str, tuple[str, ...], Row]] = [
     ("defaults", DINO, "flowers", (), {}),
     ("at 224 px", RESNET, "aerial", (NO_SEARCH,), {"size": 224}),
     ("crops and flips", RESNET, "birds", ("data.min_crop_area=0.6", "data.flip=0.5"), {}),

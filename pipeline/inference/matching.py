@@ -282,7 +282,7 @@ def load_matcher(run: RunFolder, device: torch.device) -> Matcher:
         matcher = EncoderMatcher(run, validation_view(record))
     else:
         matcher = _objective_matcher(run, record)
-    matcher.model.to(device, memory_format=torch.channels_last)
+    matcher.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return matcher
 
 

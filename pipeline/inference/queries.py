@@ -106,7 +106,7 @@ class QueryEncoder:
 def sentence_query(text: str, encoder: TextEncoder) -> Query:
     """Returns a text as a pretrained encoder reads it. Warns if it is cut."""
     _require_short(text)
-    spelled = " ".join(text.replace("_", " ").split())
+    spelled = " ".join(text.replace("_", " ").split()).encode(errors="replace").decode()
     if not has_visible_text(spelled):
         raise _no_words_error(text)
     encoded = encoder.tokenizer.encode(spelled)

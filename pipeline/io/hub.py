@@ -33,10 +33,12 @@ def download_folder_from_hub(
     repository: str, names: Sequence[str], optional: Sequence[str], remedy: str
 ) -> Path:
     """Returns the folder with these files of a repository, and those of `optional` that it has."""
+    from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     files = [download_from_hub(repository, name, remedy) for name in names]
-    for name in optional:
+    # The cache also remembers that a file does not exist.
+    for name in (each for each in optional if try_to_load_from_cache(repository, each) is None):
         try:
             download_from_hub(repository, name, remedy)
         except UsageError as error:

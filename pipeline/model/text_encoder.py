@@ -108,8 +108,9 @@ class TextEncoder:
         tensors, described = read_weights(file, "a text encoder", "config", "pooling")
         config = AutoConfig.for_model(**described["config"])
         tokenizer = tensors.pop("tokenizer.json").numpy().tobytes().decode()
+        architecture: Any = MODEL_MAPPING[type(config)]
         with _quietly():
-            model = MODEL_MAPPING[type(config)].from_pretrained(
+            model = architecture.from_pretrained(
                 None, config=config, state_dict=tensors, dtype=dtype
             )
         return TextEncoder(model, tokenizer, described["pooling"])

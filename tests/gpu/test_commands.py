@@ -14,6 +14,7 @@ from pipeline.io.storage import Location
 from tests.support.colours import COLOURS, TINY, colour_of, shard_colours, write_images
 from tests.support.command import Virtex
 from tests.support.steps import VIT
+from tests.support.text_encoders import text_encoder_folder
 
 LOCAL = "--local", "--json"
 
@@ -57,6 +58,18 @@ def test_pretrain_then_caption(virtex, pretrained, photos, device, tmp_path):
     assert_ran_on(pretrained, device)
     result = virtex("caption", "base", photos, "--attention", tmp_path, "--json").json
     assert_names_the_colours(result["captions"], "caption")
+
+
+@pytest.mark.parametrize("cache_gb", [1, 0])
+def test_adapt_then_predict_zero_shot(virtex, pretrained, photos, device, tmp_path, cache_gb):
+    pytest.importorskip("transformers")
+    command = "pretrain", "--recipe", "adapt", "--data", "colours", "--name", f"adapted-{cache_gb}"
+    settings = "init.backbone=base", "data.image_size=32", "train.steps=10", "data.loader_workers=2"
+    more = text_encoder_folder(tmp_path, words=COLOURS), f"adapt.cache_gb={cache_gb}"
+    result = virtex(*command, *settings, *more, *LOCAL).json
+    assert_ran_on(result, device)
+    predicted = virtex("predict", result["name"], photos, "--json", "--labels", *COLOURS).json
+    assert_names_the_colours(predicted["predictions"], "label")
 
 
 def test_predict_zero_shot(virtex, pretrained, photos):

@@ -30,6 +30,7 @@ SMALL_VIT = {"model.backbone": "timm:vit_base_patch16_siglip_gap_224"} | {
         "patch_size": 8,
     }.items()
 }
+ADAPTED_VIT = SMALL_VIT | {"model.backbone_args.depth": 3, "data.image_size": 48}
 SMALL_WEB = SMALL_VIT | {"train.loss_chunk": 40}
 
 

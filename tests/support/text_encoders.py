@@ -8,11 +8,11 @@ from pipeline.data.scenes.drawing import CLASSES
 from tests.support.hugging_face_tokenizers import trained
 
 
-def text_encoder_folder(folder, pooling="mean_tokens"):
-    """Returns the setting that names it. Its vocabulary has the generated scenes' classes."""
+def text_encoder_folder(folder, pooling="mean_tokens", words=CLASSES):
+    """Returns the setting that names it. Its vocabulary has the `words`."""
     from transformers import BertConfig, BertModel
 
-    tokenizer = trained("WordPiece", corpus=["a an the and of photo", *CLASSES])
+    tokenizer = trained("WordPiece", corpus=["a an the and of photo", *words])
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 34}
     config = BertConfig(

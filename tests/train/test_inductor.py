@@ -4,13 +4,24 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from pipeline.tasks.pretraining.sample import Sample
 from pipeline.train import auto_compile, trial
 from pipeline.train.loop import train
-from tests.support.small_pretraining import small_pretraining
+from tests.support.small_pretraining import ADAPTED_VIT, small_pretraining
 
 
 @pytest.mark.slow
-def test_the_compiled_step_passes_the_trial_with_dropout_and_trains(pretrained, run, monkeypatch):
+@pytest.mark.parametrize(
+    ("recipe", "own"),
+    [
+        ("paper", {}),  # Inductor reorders the dropouts of its two decoders
+        ("adapt", ADAPTED_VIT),
+        ("adapt", ADAPTED_VIT | {"adapt.cache_gb": 0}),
+    ],
+)
+def test_the_compiled_step_passes_the_trial_with_dropout_and_trains(
+    pretrained, run, monkeypatch, recipe, own
+):
     monkeypatch.setattr(auto_compile, "TRIAL_DEVICES", ("cpu",))
     monkeypatch.setattr(auto_compile, "MIN_PASSES", 0)
     monkeypatch.setattr(auto_compile, "MIN_EAGER_SECONDS", 0)
@@ -24,13 +35,15 @@ def test_the_compiled_step_passes_the_trial_with_dropout_and_trains(pretrained, 
         ),
     )
     settings = {
-        "model.objective": "bicaptioning",  # Inductor reorders the two decoders' dropouts
         "data.jitter": 0,
         "train.cuda_graphs": False,
         "train.precision": "auto",
         "train.log_every": 1,
     }
-    pretraining = small_pretraining(pretrained, settings=settings)
+    pretraining = small_pretraining(pretrained, recipe, settings | own)
+    if recipe == "adapt":
+        sample = Sample.of(pretraining.corpus, pretraining.config)
+        pretraining.adapt(pretraining.copy_of_backbone(), sample, None)
     counters.clear()
     state = train(pretraining.task(), pretraining.config, run, pretraining.world)
 

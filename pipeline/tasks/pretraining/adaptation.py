@@ -231,7 +231,7 @@ class Adaptation:
                     part = Encoded(hidden.cpu(), pooled.cpu(), batch.get("samples", []))
                 for each in filter(None, world.gather(part)):
                     found = found or Encoded(
-                        *(_rows_like(t, images) for t in (each.hidden, each.pooled))
+                        _rows_like(each.hidden, images), _rows_like(each.pooled, images)
                     )
                     rows = slice(done, done := done + len(each.pooled))
                     found.hidden[rows], found.pooled[rows] = each.hidden, each.pooled

@@ -12,7 +12,7 @@ from pipeline.data.augment import View, centre_view, stack_views
 from pipeline.data.content import Hasher, ImageFiles
 from pipeline.data.dead_leaves import dead_leaves
 from pipeline.data.images import BadImageError, decode
-from pipeline.data.value_range import Scaling
+from pipeline.data.value_range import Scaling, parse_value_range
 from pipeline.errors import UsageError
 from pipeline.inference.inputs import images_below
 from pipeline.io.serialization import fingerprint
@@ -54,8 +54,8 @@ class Anchors:
         most = max(1, min(MOST_ANCHORS, int(MOST_BYTES // image_bytes)))
         draws = steps * config.train.batch_size / IMAGES_PER_ANCHOR
         files = list(kept.train[:most]) if kept else []
-        known = config.data.value_range
-        scaling = kept and kept.scaling((known[0], known[1]) if known else None, legacy=False)
+        known = parse_value_range(config.data.value_range, "data.value_range")
+        scaling = kept.scaling(known, legacy=False) if kept else None
         return Anchors(min(most, math.ceil(draws / USES)), files, scaling, config)
 
     @property

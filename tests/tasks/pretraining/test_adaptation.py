@@ -1,18 +1,21 @@
 """Adaptation's step, its targets and its check, on small models and made-up features."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from pipeline.data.shards import reader
 from pipeline.model.alignment import Alignment
 from pipeline.tasks.pretraining.cluster_probe import ClusterProbe
+from pipeline.tasks.pretraining.corpus import open_corpus
 from pipeline.tasks.pretraining.sample import Sample
 from pipeline.tasks.pretraining.search import recall
 from pipeline.train.step import TrainStep
-from tests.support.small_pretraining import SMALL_VIT, small_pretraining
+from tests.support.small_pretraining import ADAPTED_VIT, small_pretraining
 
-VIT = SMALL_VIT | {"model.backbone_args.depth": 3, "data.image_size": 48, "data.eval_crop": 1}
-VIT |= {"model.dropout": 0, "train.device_batch_size": 8}
+VIT = ADAPTED_VIT | {"model.dropout": 0, "train.device_batch_size": 8}
 
 
 def gradients(pretrained, **settings):
@@ -41,6 +44,21 @@ def test_images_beyond_the_sample_get_their_own_cached_rows(pretrained, monkeypa
     cached, shared = (gradients(pretrained, **{"adapt.cache_gb": gb}) for gb in (1, 0))
     assert (cached[2], shared[2]) == ([1, 1], [8, 1, 1])
     torch.testing.assert_close(shared[:2], cached[:2], atol=1e-5, rtol=1e-3)
+
+
+def test_a_million_images_cost_no_more_reading_than_the_sample(pretrained, monkeypatch):
+    def million(dataset, config):
+        corpus = open_corpus(dataset, config)
+        copies = 10**6 // len(corpus.train)
+        return replace(corpus, train=replace(corpus.train, parts=copies * corpus.train.parts))
+
+    decoded, decode = [], reader.decode
+    monkeypatch.setattr("tests.support.small_pretraining.open_corpus", million)
+    monkeypatch.setattr("pipeline.tasks.pretraining.sample.MOST_ADAPTATION_IMAGES", 200)
+    monkeypatch.setattr(reader, "decode", lambda *given: decoded.append(1) or decode(*given))
+    losses, _, seen = gradients(pretrained)
+    assert seen == [8, 1, 1] and losses["align"] > 0
+    assert len(decoded) == 200 + 32 + 8  # the sample, the validation images, and one step
 
 
 @pytest.mark.parametrize(
