@@ -19,22 +19,23 @@ RESNET, DINO = BACKBONES
 DOMAINS = ("aerial", "fashion", "textures", "birds")
 PAIRS = [(backbone, domain) for backbone in BACKBONES for domain in DOMAINS]
 SEEDS = {RESNET: 3, DINO: 1}
-RATES = {RESNET: (0.0005, 0.002, 0.008), DINO: (0.0001, 0.0005)}
+RATES = (0.002, 0.008, 0.025)
 """open_clip tries each on aerial, and uses the best of them in the other domains."""
 NO_SEARCH = "adapt.text_encoder=null"
 SHORT = ("train.steps=60", NO_SEARCH)
+AUGMENTED = ("data.min_crop_area=0.6", "data.flip=0.5", NO_SEARCH)
+MORE_LAYERS = ("model.freeze=0.6", "optim.layer_decay=0.8")
 CAPTIONS_ONLY = (*SHORT, "adapt.align=0", "model.distill=0", "model.contrast=3")
 VARIANTS: list[tuple[str, str, str, tuple[str, ...], Row]] = [
     ("defaults", DINO, "flowers", (), {}),
     ("at 224 px", RESNET, "aerial", (NO_SEARCH,), {"size": 224}),
-    ("crops and flips", RESNET, "birds", ("data.min_crop_area=0.6", "data.flip=0.5"), {}),
+    ("crops and flips", RESNET, "aerial", AUGMENTED, {}),
+    ("– and more layers", RESNET, "aerial", (*AUGMENTED, *MORE_LAYERS), {}),
     ("no anchors", DINO, "textures", ("model.distill=0", NO_SEARCH), {}),
     ("shuffled captions", RESNET, "fashion", SHORT, {"shuffled": True}),
-    ("shuffled captions", DINO, "aerial", SHORT, {"shuffled": True}),
     ("captions only", DINO, "flowers", CAPTIONS_ONLY, {}),
     ("captions only", DINO, "birds", CAPTIONS_ONLY, {}),
-    ("captions only", RESNET, "fashion", CAPTIONS_ONLY, {}),
-    ("30 times the rate", RESNET, "textures", (*SHORT, "optim.backbone_lr=1"), {}),
+    ("55 times the rate", RESNET, "textures", (*SHORT, "optim.backbone_lr=1"), {}),
 ]
 
 Table = Iterator[Sequence[object]]
@@ -85,30 +86,16 @@ def precisions(study: Study) -> Table:
 
 
 def against_open_clip(study: Study) -> Table:
-    """Yields open_clip's scores beside those of a short run of `adapt`."""
-    yield (
-        "Backbone",
-        "Domain",
-        "Rate",
-        "open_clip",
-        "CIFAR",
-        "CPU s",
-        "`adapt`, 60 steps",
-        "CPU s",
-    )
-    for backbone, domain in PAIRS:
-        tried = {
-            rate: study.open_clip(backbone, "aerial", rate)["top1"] for rate in RATES[backbone]
-        }
-        rate = max(tried, key=tried.__getitem__)
-        theirs, ours = (
-            study.open_clip(backbone, domain, rate),
-            study.adapt(backbone, domain, *SHORT),
-        )
-        forgetting = theirs["cifar"] - study.download(backbone, "cifar")["top1"]
+    """Yields open_clip's scores with the ResNet, beside those of `adapt` and of a short run."""
+    yield ("Domain", "Rate", "open_clip", "CIFAR", "CPU s", "`adapt`", "In 60 steps", "CPU s")
+    rate = max(RATES, key=lambda each: study.open_clip(RESNET, "aerial", each)["top1"])
+    for domain in DOMAINS:
+        theirs, short = study.open_clip(RESNET, domain, rate), study.adapt(RESNET, domain, *SHORT)
+        forgetting = theirs["cifar"] - study.download(RESNET, "cifar")["top1"]
+        ours = mean(run["top1"] for run in seeds_of(study, RESNET, domain))
         yield (
-            *(backbone, domain, str(rate), theirs["top1"], f"{forgetting:+.1f}"),
-            *(round(theirs["seconds"]), ours["top1"], round(ours["seconds"])),
+            *(domain, str(rate), theirs["top1"], f"{forgetting:+.1f}", round(theirs["seconds"])),
+            *(ours, short["top1"], round(short["seconds"])),
         )
 
 

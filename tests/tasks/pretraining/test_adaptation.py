@@ -66,7 +66,7 @@ def test_a_million_images_cost_no_more_reading_than_the_sample(pretrained, monke
 )
 def test_augmented_and_recomputed_steps_train_the_same_weights(pretrained, settings):
     losses, found, _ = gradients(pretrained, **settings)
-    assert set(losses) == {"forwards", "align", "distill"}
+    assert set(losses) == {"forwards", "contrast", "align", "distill"}
     assert found["backbone.blocks.2.mlp.fc1.weight"].any()
     assert not [name for name in found if name.startswith("backbone.blocks.0")]
 
