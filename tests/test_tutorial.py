@@ -69,7 +69,7 @@ def test_the_data_is_sharded_and_inspected(followed):
 def test_training_follows_the_plan_and_beats_the_start(followed):
     plan, run = followed.outputs["pretrain"]
     assert number_after("Steps +", plan) == number_after("of step", run) == 100
-    assert number_after("before,", run) > number_after("caption probe", run) + 5
+    assert number_after("cluster probe .* before,", run) > number_after("\ncluster probe", run) + 5
     before, after = (number_after("top1", each) for each in followed.outputs["transfer"])
     assert after > before + 10
     report = (followed.folder / "report/report.html").read_text()

@@ -19,8 +19,8 @@ RESNET, DINO = BACKBONES
 DOMAINS = ("aerial", "fashion", "textures", "birds")
 PAIRS = [(backbone, domain) for backbone in BACKBONES for domain in DOMAINS]
 SEEDS = {RESNET: 3, DINO: 1}
-RATES = (0.002, 0.008, 0.025)
-"""open_clip tries each on aerial, and uses the best of them in the other domains."""
+RATES = (0.002, 0.008)
+"""open_clip gets the better one in each domain."""
 NO_SEARCH = "adapt.text_encoder=null"
 SHORT = ("train.steps=60", NO_SEARCH)
 AUGMENTED = ("data.min_crop_area=0.6", "data.flip=0.5", NO_SEARCH)
@@ -31,10 +31,8 @@ VARIANTS: list[tuple[str, str, str, tuple[str, ...], Row]] = [
     ("at 224 px", RESNET, "aerial", (NO_SEARCH,), {"size": 224}),
     ("crops and flips", RESNET, "aerial", AUGMENTED, {}),
     ("– and more layers", RESNET, "aerial", (*AUGMENTED, *MORE_LAYERS), {}),
-    ("no anchors", DINO, "textures", ("model.distill=0", NO_SEARCH), {}),
     ("shuffled captions", RESNET, "fashion", SHORT, {"shuffled": True}),
     ("captions only", DINO, "flowers", CAPTIONS_ONLY, {}),
-    ("captions only", DINO, "birds", CAPTIONS_ONLY, {}),
     ("55 times the rate", RESNET, "textures", (*SHORT, "optim.backbone_lr=1"), {}),
 ]
 
@@ -88,8 +86,8 @@ def precisions(study: Study) -> Table:
 def against_open_clip(study: Study) -> Table:
     """Yields open_clip's scores with the ResNet, beside those of `adapt` and of a short run."""
     yield ("Domain", "Rate", "open_clip", "CIFAR", "CPU s", "`adapt`", "In 60 steps", "CPU s")
-    rate = max(RATES, key=lambda each: study.open_clip(RESNET, "aerial", each)["top1"])
     for domain in DOMAINS:
+        _, rate = max((study.open_clip(RESNET, domain, each)["top1"], each) for each in RATES)
         theirs, short = study.open_clip(RESNET, domain, rate), study.adapt(RESNET, domain, *SHORT)
         forgetting = theirs["cifar"] - study.download(RESNET, "cifar")["top1"]
         ours = mean(run["top1"] for run in seeds_of(study, RESNET, domain))
