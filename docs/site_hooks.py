@@ -9,6 +9,7 @@ from mkdocs.structure.pages import Page
 REPOSITORY = Path(__file__).parent.parent
 SITE_NAMES = {
     "README.md": "index.md",
+    "CHANGELOG.md": "changelog.md",
     "LICENSE": "LICENSE.txt",
     "examples/quickstart.ipynb": "quickstart.ipynb",
 }
@@ -27,4 +28,4 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
     to_root = "" if page.is_homepage else "../"
     for path, name in SITE_NAMES.items():
         markdown = markdown.replace(f"]({to_root}{path}", f"]({name}")
-    return markdown.replace("](docs/", "](") if page.is_homepage else markdown
+    return markdown.replace("](docs/", "](")

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -69,6 +70,7 @@ class Study:
                 self.storage.url,
             ]
             arguments += [f"data.image_size={size}", "data.eval_crop=1", *settings]
+            shutil.rmtree(self.out / "store/runs" / name, ignore_errors=True)  # or it would resume
             seconds = self._run(name, "pipeline.cli", "pretrain", "--recipe", "adapt", *arguments)
             run, model, images = (
                 RunFolder(self.storage, name),
@@ -101,7 +103,8 @@ class Study:
 
         def measure(name: str) -> Row:
             folder = self.out / name
-            folder.mkdir(exist_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
             (folder / "tower.json").write_text(json.dumps(_open_clip_model(backbone)))
             self._write_captions(domain, folder / "train.csv", one_each=OPEN_CLIP_EPOCHS)
             arguments = (

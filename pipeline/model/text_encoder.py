@@ -1,6 +1,6 @@
 """A pretrained sentence encoder: finding it, storing it in a run, and embedding texts with it.
 
-transformers is imported only when an encoder is loaded, because that takes seconds.
+transformers is imported only when an encoder is used, because that takes seconds.
 """
 
 from __future__ import annotations
@@ -44,6 +44,9 @@ class TextEncoderSource:
     @staticmethod
     def find(name: str) -> TextEncoderSource:
         """Returns the encoder of a folder, identified by its files, or of a name on the hub."""
+        # Now: it needs the current folder, which a second Ray node on this machine may replace.
+        import transformers  # noqa: F401
+
         folder = Path(name).expanduser().absolute()
         if not folder.is_dir() and HUB_NAME.fullmatch(name):
             return TextEncoderSource(name, name)
