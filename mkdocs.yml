@@ -101,3 +101,4 @@ nav:
       - captioning-study.md
       - performance.md
       - scale.md
+  - changelog.md
