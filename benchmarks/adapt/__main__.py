@@ -61,7 +61,7 @@ def gains(study: Study) -> Table:
     all_gains = []
     for backbone, domain in PAIRS:
         runs, before = seeds_of(study, backbone, domain), study.download(backbone, domain)["top1"]
-        of = {key: mean(run[key] for run in runs) for key in runs[0]}
+        of = {key: mean(run[key] for run in runs) for key in runs[0].keys() - {"key"}}
         spread = f" ± {stdev(run['top1'] for run in runs):.1f}" if len(runs) > 1 else ""
         all_gains.append(of["top1"] - before)
         yield (
