@@ -21,14 +21,14 @@ def test_the_site_builds_and_every_page_can_be_searched(tmp_path):
     index = json.loads((tmp_path / "search/search_index.json").read_text())
     indexed = {entry["location"].partition("#")[0] for entry in index["docs"]}
     pages = {f"{page.stem}.html" for page in (REPOSITORY / "docs").glob("*.md")}
-    assert indexed == pages | {"index.html"}
+    assert indexed == pages | {"index.html", "changelog.html"}
 
 
 @pytest.mark.parametrize("link", ["gone.md", "adapt.md#gone"])
 def test_a_broken_link_fails_the_build(link, tmp_path):
     for folder in ("docs", "examples"):
         shutil.copytree(REPOSITORY / folder, tmp_path / folder)
-    for file in ("mkdocs.yml", "README.md", "LICENSE"):
+    for file in ("mkdocs.yml", "README.md", "CHANGELOG.md", "LICENSE"):
         shutil.copy(REPOSITORY / file, tmp_path)
     with (tmp_path / "docs/install.md").open("a") as page:
         page.write(f"\n[A broken link]({link})\n")
