@@ -42,7 +42,7 @@ def adapt(
             "`virtex adapt` takes its data from SOURCE. For data.dataset, datasets.captions or "
             "init.continue_run, use `virtex pretrain --recipe adapt`."
         )
-    # What can be refused is refused before the sharding.
+    # A bad name, source, backbone or labelled dataset is refused before the sharding.
     if name:
         named_run(storage, name)
     require_writable(storage)

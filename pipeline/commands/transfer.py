@@ -253,8 +253,8 @@ def _pretraining_rows(run: RunFolder, generated: bool) -> Iterator[Iterable[dict
             config = resolve(read_recipe(run.config.url), {})
             if is_custom(config.model.objective):  # its module may be absent here
                 config = replace(config, model=ModelConfig())
-            labels = Location.parse(config.data.exclude_val_of or run.location.url)
-            if not (labels.is_file() or labels.is_folder()):  # moved since
+            labels = Location.parse(url) if (url := config.data.exclude_val_of) else None
+            if labels and not (labels.is_file() or labels.is_folder()):  # moved since
                 config = replace(config, data=replace(config.data, exclude_val_of=None))
             dataset = DatasetFolder(run.storage, record.about["dataset"])
             datasets = dataset, *other_mixture_datasets(dataset, config.data)

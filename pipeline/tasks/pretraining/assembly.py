@@ -71,9 +71,9 @@ def assemble(inputs: WorkerInputs, tokenizer: Tokenizer, run: RunFolder, world: 
                 pretraining.adapt(teacher, sample, inputs.kept)
             else:
                 model.distill_from(teacher, config.model.distill)
-        extract = partial(sample.features, model.backbone, config, world)
-        if adaptation := pretraining.adaptation:
-            extract = partial(adaptation.sample_features)
+        adaptation = pretraining.adaptation
+        from_pixels = partial(sample.features, model.backbone, config, world)
+        extract = adaptation.sample_features if adaptation else from_pixels
         with as_baseline(inputs.start, model):
             baseline = Baseline(model.backbone, sample, extract, probe, config, world)
     task = pretraining.task(probes + preview)
