@@ -26,9 +26,9 @@ from pipeline.config import Config
 from pipeline.data.tokenizer import EOS, SOS, SPECIAL_TOKENS
 from pipeline.model.objectives.base import Example, Vocabulary
 from pipeline.model.objectives.bicaptioning import ForwardCaptioning
+from pipeline.pretrain.task import parallel_slots
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
-from pipeline.tasks.pretraining.task import parallel_slots
 from pipeline.train.device import Precision
 from pipeline.train.step import TrainStep
 from pipeline.train.task import Task

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from benchmarks.speed.timing import spread
 from pipeline.config import CaptionConfig, DataConfig, ModelConfig
-from pipeline.data.augment import network_input
+from pipeline.data.images.augment import network_input
 from pipeline.data.tokenizer import EOS
 from pipeline.inference.beam_search import CachedDecoding, Decoding, Hypothesis, beam_search
 from pipeline.model.objectives.base import Vocabulary

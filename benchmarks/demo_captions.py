@@ -21,8 +21,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from pipeline.config import DataConfig
-from pipeline.data.augment import centre_view, stack_views
-from pipeline.data.images import decode
+from pipeline.data.images.augment import centre_view, stack_views
+from pipeline.data.images.decoding import decode
 from pipeline.data.scenes.drawing import COLOURS, SHAPES, Scene, Thing, scene
 from pipeline.errors import UsageError
 from pipeline.inference.captioner import Caption, Search, load_captioner

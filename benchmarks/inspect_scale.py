@@ -60,7 +60,7 @@ def bytes_read() -> int:
 
 def inspect(folder: Path, name: str) -> dict[str, float]:
     """Inspects one dataset, and returns what that cost."""
-    import_module("pipeline.commands.inspect")
+    import_module("pipeline.inspection")
     size, started = bytes_read(), time.perf_counter()
     api.inspect(name, out=folder / "pages", storage=folder)
     return {

@@ -22,11 +22,11 @@ from benchmarks.speed.sides import Workload
 from benchmarks.speed.timing import in_turns, print_table
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.io.storage import Location
+from pipeline.pretrain.vocabulary import train_tokenizer
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
 from pipeline.runs.folder import RunFolder, all_runs
-from pipeline.tasks.pretraining.corpus import open_corpus
-from pipeline.tasks.pretraining.vocabulary import train_tokenizer
+from pipeline.train.corpus import open_corpus
 from pipeline.train.device import disable_malloc_trim
 from pipeline.train.world import World
 

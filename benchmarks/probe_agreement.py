@@ -19,11 +19,11 @@ from pipeline.data.sources.labelled import class_folder_splits
 from pipeline.io.storage import Location, storage_root
 from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_sources import find_backbone
+from pipeline.pretrain.bootstrap import Score
+from pipeline.pretrain.probe import voc_score
 from pipeline.tasks import svm
 from pipeline.tasks.base import DatasetSummary
 from pipeline.tasks.features import features_on_device, load_own_share
-from pipeline.tasks.pretraining.bootstrap import Score
-from pipeline.tasks.pretraining.probe import voc_score
 from pipeline.tasks.voc07 import VocLabels
 from pipeline.train.device import choose_precision
 from pipeline.train.world import World

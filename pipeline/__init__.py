@@ -20,7 +20,7 @@ def load_backbone(
     a ResNet-50. The module maps normalised RGB images to a feature grid, and its `pooled` method to
     one vector each. Its `spec` has the `mean`, `std` and `image_size` that it expects.
     """
-    from pipeline.commands.calls import documented_errors
+    from pipeline.runtime.calls import documented_errors
     from pipeline.runtime.process import preserve_process_state
 
     with preserve_process_state(), documented_errors():

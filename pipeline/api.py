@@ -22,19 +22,19 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pipeline.commands import arguments
-from pipeline.commands.arguments import (
-    CAPTION_BATCH_SIZE,
-    INFERENCE_BATCH_SIZE,
-    PathOrUrl,
-    UserSettings,
-)
-from pipeline.commands.calls import api_call, exclusive_api_call
 from pipeline.config import CaptionConfig, TrackingConfig
 from pipeline.errors import DamagedError, PipelineError, UsageError
 from pipeline.io.storage import Location, storage_root
 from pipeline.recipes.keys import EMBED, IMPORT, PRETRAIN
 from pipeline.report.annotation import AnnotationHours
+from pipeline.runtime import arguments
+from pipeline.runtime.arguments import (
+    CAPTION_BATCH_SIZE,
+    INFERENCE_BATCH_SIZE,
+    PathOrUrl,
+    UserSettings,
+)
+from pipeline.runtime.calls import api_call, exclusive_api_call
 from pipeline.task_table import TRANSFER_TASKS
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def adapt(
     shared = {k: v for k, v in of_run.items() if k.startswith(_SHARED_WITH_FEW_SHOT)}
     _, config = arguments.config("adapt", of_run, PRETRAIN)
     _, few_shot = arguments.config("adapt", shared | of_task, "few-shot")
-    from pipeline.commands.adapt import adapt
+    from pipeline.pretrain.adapt import adapt
 
     return adapt(
         [os.fspath(each) for each in (*arguments.as_list(source), *more_sources)],
@@ -149,7 +149,7 @@ def shard(
     docs/inputs.md describes the kinds of `source` and the other keywords. Returns `name`,
     `location` and `splits`, with the counts of images, captions, shards and rejects of each.
     """
-    from pipeline.commands.shard import make_filters, make_options, shard
+    from pipeline.shard import make_filters, make_options, shard
 
     filters = make_filters(min_caption_length, max_caption_length, min_side, drop_duplicates)
     return shard(
@@ -185,7 +185,7 @@ def inspect(
     between splits, the `samples` with their tokens, and `warnings`.
     """
     built_in, config = arguments.config(recipe, arguments.overrides(settings, dataset), PRETRAIN)
-    from pipeline.commands.inspect import inspect
+    from pipeline.inspection import inspect
 
     return inspect(built_in, config, storage_root(storage), Location.parse(out))
 
@@ -213,10 +213,10 @@ def pretrain(
     built_in, config = arguments.config(recipe, arguments.overrides(settings, data), PRETRAIN)
     store, compute = storage_root(storage), arguments.compute(local)
     if plan:
-        from pipeline.commands.pretrain_plan import estimate_pretraining
+        from pipeline.pretrain.plan import estimate_pretraining
 
         return estimate_pretraining(built_in, config, store, compute, name, began)
-    from pipeline.commands.pretrain import pretrain
+    from pipeline.pretrain.command import pretrain
 
     return pretrain(built_in, config, store, compute, name)
 
@@ -240,7 +240,7 @@ def transfer(
     """
     task = arguments.choice("task", task, TRANSFER_TASKS)
     built_in, config = arguments.config(recipe, arguments.overrides(settings), task)
-    from pipeline.commands.transfer import transfer
+    from pipeline.tasks.command import transfer
 
     root, store, compute = Location.parse(data), storage_root(storage), arguments.compute(local)
     return transfer(task, built_in, config, os.fspath(backbone), root, store, compute, name)
@@ -325,7 +325,7 @@ def caption(
     folder for attention maps. Returns `captions`, each with `image`, `caption` and `log_prob`, and
     the images that were `unreadable`.
     """
-    from pipeline.commands.caption import caption, make_request
+    from pipeline.inference.caption import caption, make_request
 
     folder, ids_file = arguments.location(attention), arguments.location(ids)
     return caption(
@@ -363,7 +363,7 @@ def predict(
     `predictions`, each with `image` and either `label` and `score` or `objects`, and the images
     that were `unreadable`.
     """
-    from pipeline.commands.predict import predict
+    from pipeline.inference.predict import predict
 
     return predict(
         run,
@@ -402,7 +402,7 @@ def embed(
     """
     overrides = arguments.overrides(settings)
     _, config = arguments.config("paper", overrides, EMBED)
-    from pipeline.commands.embed import embed
+    from pipeline.inference.embed import embed
 
     return embed(
         os.fspath(backbone),
@@ -436,7 +436,7 @@ def search(
     `html` is a file for a page of the matches. Returns the `top` `matches`, best first, each with
     `image` and `score`, and the images that were `unreadable`.
     """
-    from pipeline.commands.search import search
+    from pipeline.inference.search import search
 
     return search(
         run,
@@ -463,7 +463,7 @@ def score(
     `spice` adds SPICE, which needs Java. `storage` is accepted, as by every command, and not used.
     Returns `metrics`, the number of `images`, and the ids that are `missing` or `unknown`.
     """
-    from pipeline.commands.score import score
+    from pipeline.inference.score import score
 
     return score(Location.parse(results), Location.parse(references), spice=spice)
 
@@ -487,7 +487,7 @@ def export(
     the model `card` are, the `architecture`, the `preprocessing`, for MLflow the `model_uri`, and
     for detectron2 the `config_lines` that the weights need.
     """
-    from pipeline.commands.export import export
+    from pipeline.export import export
 
     store = storage_root(storage)
     return export(
@@ -511,7 +511,7 @@ def import_run(
     where the tensors do not show it. Returns `name`, `backbone` and the `settings` that were found.
     """
     built_in, config = arguments.config("paper", arguments.overrides(settings), IMPORT)
-    from pipeline.commands.import_run import import_run
+    from pipeline.manage.import_run import import_run
 
     file, pieces = Location.parse(checkpoint), arguments.location(tokenizer)
     return import_run(built_in, config, file, storage_root(storage), name, pieces, objective)
@@ -534,7 +534,7 @@ def report(
     The MLflow `experiment` gets a copy. The hours are estimates for annotating all of COCO
     train2017. Returns the files `html`, `markdown` and `csv`, and the number of `runs`.
     """
-    from pipeline.commands.report import report
+    from pipeline.report.command import report
 
     given = {
         "one_caption": hours_one_caption,
@@ -552,7 +552,7 @@ def report(
 @api_call
 def status(*, storage: PathOrUrl | None = None) -> Result:
     """Returns the stored `datasets`, `runs` and `studies`, with their status and size."""
-    from pipeline.commands.status import status
+    from pipeline.manage.status import status
 
     return status(storage_root(storage))
 
@@ -571,7 +571,7 @@ def logs(
     The `lines` are in time order. Each has `time`, `source`, `rank`, `level` and `text`. `rank`
     keeps one worker's lines, `warnings` only warnings and errors, and `tail` the last so many.
     """
-    from pipeline.commands.logs import logs
+    from pipeline.manage.logs import logs
 
     tail = arguments.optional_whole_number("tail", tail, 0)
     rank = arguments.optional_whole_number("rank", rank, 0)
@@ -585,7 +585,7 @@ def clean(*, yes: bool = False, storage: PathOrUrl | None = None) -> Result:
     Without `yes=True` it only lists them. Returns the `items`, each with `kind`, `name` and
     `bytes`, their total `bytes`, whether they were `removed`, and what was `kept` and why.
     """
-    from pipeline.commands.disk.clean import clean
+    from pipeline.manage.disk.clean import clean
 
     return clean(storage_root(storage), yes=yes)
 
@@ -598,7 +598,7 @@ def delete(kind: str, name: str, *, yes: bool = False, storage: PathOrUrl | None
     is running or still needed. Returns the same fields as `clean`.
     """
     kind = arguments.choice("kind", kind, arguments.DELETABLE)
-    from pipeline.commands.disk.delete import delete
+    from pipeline.manage.disk.delete import delete
 
     return delete(storage_root(storage), kind, name, yes=yes)
 
@@ -609,7 +609,7 @@ def sync(*, storage: PathOrUrl | None = None) -> Result:
 
     Returns the `runs` that are now up to date, and those that are `running` and send their own.
     """
-    from pipeline.commands.sync import sync
+    from pipeline.manage.sync import sync
 
     return sync(storage_root(storage))
 
@@ -631,7 +631,7 @@ def doctor(
     """
     timeout = arguments.number("timeout", timeout, 1, 86400)
     _, config = arguments.config(recipe, arguments.overrides(settings), PRETRAIN)
-    from pipeline.commands.doctor import cluster_to_check, doctor
+    from pipeline.manage.doctor import cluster_to_check, doctor
 
     cluster = cluster_to_check(local, gpus)
     return doctor(storage_root(storage), config.data, cluster, timeout, config.tracking.experiment)
@@ -643,6 +643,6 @@ def read_metrics(run: str, *, storage: PathOrUrl | None = None) -> list[dict[str
 
     Every row has `step` and `loss`. The rows of steps with an evaluation also have its scores.
     """
-    from pipeline.commands.status import read_metrics
+    from pipeline.manage.status import read_metrics
 
     return read_metrics(storage_root(storage), run)

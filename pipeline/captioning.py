@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from pipeline.commands.arguments import CAPTION_BATCH_SIZE
-from pipeline.commands.calls import api_call
 from pipeline.config import CaptionConfig
+from pipeline.runtime.arguments import CAPTION_BATCH_SIZE
+from pipeline.runtime.calls import api_call
 
 if TYPE_CHECKING:
     from pipeline.inference.inputs import Given

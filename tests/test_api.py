@@ -21,10 +21,9 @@ from PIL import Image
 
 from pipeline import api, cli, load_backbone
 from pipeline.captioning import caption_images
-from pipeline.commands import arguments
 from pipeline.io.storage import Location
 from pipeline.runs.folder import RunFolder
-from pipeline.runtime import execution
+from pipeline.runtime import arguments, execution
 from pipeline.stopping import signals
 from tests.support.command import REPOSITORY, wait_until
 from tests.support.pages import first_block
@@ -133,9 +132,9 @@ def test_an_error_and_its_causes_hold_no_secret():
 
 def test_the_users_handler_gets_the_log_without_secrets(caplog, capsys, monkeypatch, tmp_path):
     logging.getLogger("pipeline").handlers = [caplog.handler]
-    warn = logging.getLogger("pipeline.commands.status").warning
+    warn = logging.getLogger("pipeline.manage.status").warning
     monkeypatch.setattr(
-        "pipeline.commands.status.all_runs", lambda _: warn("At %s", "s3://a:hunter2@b") or []
+        "pipeline.manage.status.all_runs", lambda _: warn("At %s", "s3://a:hunter2@b") or []
     )
     api.status(storage=tmp_path)
     assert caplog.messages == ["At s3://b"]

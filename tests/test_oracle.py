@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pipeline.config import OptimConfig, TrainConfig
-from pipeline.data.augment import network_input
+from pipeline.data.images.augment import network_input
 from pipeline.io.storage import Location
 from pipeline.model.formats.authors import from_authors
 from pipeline.model.objectives.bicaptioning import Bicaptioning

@@ -14,9 +14,9 @@ from benchmarks.coca.sides import MAX_TOKENS, VIT, Coca, Size, Web
 from benchmarks.speed.costs import flops_of
 from pipeline.model.objectives import objective_class
 from pipeline.model.objectives.base import Example, TextualObjective, Vocabulary
+from pipeline.pretrain.task import parallel_slots
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
-from pipeline.tasks.pretraining.task import parallel_slots
 from pipeline.train.loader import to_device
 
 META = torch.device("meta")

@@ -23,12 +23,12 @@ from benchmarks.host.table import Options, Row, format_table, median_ratio
 from benchmarks.speed.photos import original_dataset
 from benchmarks.speed.timing import in_turns, rate
 from pipeline.config import Config, ModelConfig, TrainConfig
-from pipeline.data.augment import draw_augmentation, random_box
-from pipeline.data.images import decode
-from pipeline.data.jpeg_crop import open_lazily
-from pipeline.tasks.pretraining.corpus import open_corpus
-from pipeline.tasks.pretraining.task import Pretraining
-from pipeline.tasks.pretraining.vocabulary import train_tokenizer
+from pipeline.data.images.augment import draw_augmentation, random_box
+from pipeline.data.images.decoding import decode
+from pipeline.data.images.jpeg_crop import open_lazily
+from pipeline.pretrain.task import Pretraining
+from pipeline.pretrain.vocabulary import train_tokenizer
+from pipeline.train.corpus import open_corpus
 from pipeline.train.world import World
 
 TARGET = 1.3

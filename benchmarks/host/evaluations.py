@@ -35,8 +35,8 @@ from benchmarks.host.table import Options, Row
 from benchmarks.speed.photos import ORIGINAL, make_datasets
 from benchmarks.speed.timing import spread
 from pipeline.config import AdaptConfig, Config
-from pipeline.data.augment import centre_view
 from pipeline.data.content import Hasher, ImageFiles
+from pipeline.data.images.augment import centre_view
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.mixture import Corpus
 from pipeline.data.shards.reader import Reader
@@ -46,17 +46,17 @@ from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone, BackboneSpec
 from pipeline.model.objectives.base import Vocabulary
 from pipeline.model.objectives.bicaptioning import ForwardCaptioning
+from pipeline.pretrain import probe
+from pipeline.pretrain.comparison import Baseline
+from pipeline.pretrain.previews import previews
+from pipeline.pretrain.sample import Sample
+from pipeline.pretrain.validation import Validation
+from pipeline.pretrain.vocabulary import train_tokenizer
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
 from pipeline.runs.folder import RunFolder
 from pipeline.tasks import svm
 from pipeline.tasks.base import DatasetSummary
-from pipeline.tasks.pretraining import probe
-from pipeline.tasks.pretraining.comparison import Baseline
-from pipeline.tasks.pretraining.previews import previews
-from pipeline.tasks.pretraining.sample import Sample
-from pipeline.tasks.pretraining.validation import Validation
-from pipeline.tasks.pretraining.vocabulary import train_tokenizer
 from pipeline.tasks.voc07 import VocLabels
 from pipeline.train.task import Evaluation, Task
 from pipeline.train.world import MAX_LOADER_WORKERS, World
@@ -291,9 +291,7 @@ def _ridge_as_a_wait() -> Iterator[None]:
 
     with ExitStack() as undo:
         for module in ("probe", "caption_probe"):
-            undo.enter_context(
-                patch(f"pipeline.tasks.pretraining.{module}.ridge_predictions", predict)
-            )
+            undo.enter_context(patch(f"pipeline.pretrain.{module}.ridge_predictions", predict))
         yield
 
 

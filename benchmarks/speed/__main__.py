@@ -18,8 +18,8 @@ from benchmarks.speed.sides import Workload
 from benchmarks.speed.steps import Contender, Race, hardware
 from pipeline.config import Config, DataConfig, ModelConfig
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.tasks.pretraining.corpus import open_corpus
-from pipeline.tasks.pretraining.vocabulary import train_tokenizer
+from pipeline.pretrain.vocabulary import train_tokenizer
+from pipeline.train.corpus import open_corpus
 from pipeline.train.device import choose_precision, disable_malloc_trim
 from pipeline.train.world import World
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from benchmarks.speed.sides import Workload
 from benchmarks.speed.timing import in_turns, print_table, rate
-from pipeline.data.augment import random_box
+from pipeline.data.images.augment import random_box
 
 BATCH, BATCHES_PER_ROUND = 32, 3
 

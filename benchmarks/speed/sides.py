@@ -12,8 +12,8 @@ from benchmarks.speed.plain import PlainDataset, PlainTrainer
 from pipeline.config import Config
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.tokenizer import Tokenizer
-from pipeline.tasks.pretraining.corpus import open_corpus
-from pipeline.tasks.pretraining.task import Pretraining
+from pipeline.pretrain.task import Pretraining
+from pipeline.train.corpus import open_corpus
 from pipeline.train.device import choose_precision
 from pipeline.train.loader import load_batches
 from pipeline.train.step import TrainStep

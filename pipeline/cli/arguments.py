@@ -9,7 +9,9 @@ from argparse import ArgumentParser
 from dataclasses import asdict
 from typing import get_args
 
-from pipeline.commands.arguments import (
+from pipeline.config import Architecture, CaptionConfig, TrackingConfig
+from pipeline.report.annotation import AnnotationHours
+from pipeline.runtime.arguments import (
     CAPTION_BATCH_SIZE,
     CAPTION_FORMATS,
     DELETABLE,
@@ -18,8 +20,6 @@ from pipeline.commands.arguments import (
     INFERENCE_BATCH_SIZE,
     PREDICTION_FORMATS,
 )
-from pipeline.config import Architecture, CaptionConfig, TrackingConfig
-from pipeline.report.annotation import AnnotationHours
 from pipeline.task_table import TRANSFER_TASKS
 
 BACKBONE_HELP = "a run's name, timm:NAME, a timm folder, a weights file, random or imagenet"

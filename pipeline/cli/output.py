@@ -9,10 +9,10 @@ from itertools import groupby
 from typing import Any
 
 from pipeline.cli.plan_output import format_plan
-from pipeline.commands.arguments import SHOWN_SCORE
-from pipeline.commands.disk.listing import format_bytes, format_summary
 from pipeline.errors import count_with_noun, shortened_list, without_secrets
 from pipeline.io.storage import Location, storage_root
+from pipeline.manage.disk.listing import format_bytes, format_summary
+from pipeline.runtime.arguments import SHOWN_SCORE
 from pipeline.task_table import TRANSFER_TASKS, TRIAL_PROBES
 from pipeline.tracking.client import how_to_open_mlflow
 
@@ -202,7 +202,7 @@ def format_run(result: dict[str, Any], args: Namespace) -> str:
 def format_caption(result: dict[str, Any], args: Namespace) -> str:
     """Returns the captions or, if they went to a file, their number."""
     if not args.out:
-        from pipeline.commands.caption import format_captions
+        from pipeline.inference.caption import format_captions
 
         return format_captions(result, args.format or "text")
     count = len(result["captions"])

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pipeline.commands.disk.listing import format_bytes
 from pipeline.errors import count_with_noun
+from pipeline.manage.disk.listing import format_bytes
 
 _PARTS = {"start_up": "start-up"}
 

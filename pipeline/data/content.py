@@ -10,9 +10,15 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from pipeline.data.file_stamps import stamp_files
-from pipeline.data.images import is_deep, undeclared_span
+from pipeline.data.images.decoding import is_deep, undeclared_span
+from pipeline.data.images.value_range import (
+    AS_IN_0_1,
+    SAMPLED_IMAGES,
+    Scaling,
+    ValueRange,
+    choose_range,
+)
 from pipeline.data.sources.files import read_image_file, read_in_order
-from pipeline.data.value_range import AS_IN_0_1, SAMPLED_IMAGES, Scaling, ValueRange, choose_range
 from pipeline.data.workload import Workload
 from pipeline.errors import DamagedError, PipelineError
 from pipeline.io.progress import progress_bar

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.data.content import FILES_PER_JOB, Hasher, stamp_locations
-from pipeline.data.images import BadImageError, dimensions
+from pipeline.data.images.decoding import BadImageError, dimensions
 from pipeline.data.shards.filtering import ALWAYS_TOLERATED
 from pipeline.data.shards.planner import ShardOptions
 from pipeline.data.sources.files import read_image_file, read_in_order

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pipeline.config import DataConfig
-from pipeline.data.value_range import ValueRange, choose_range, parse_value_range
+from pipeline.data.images.value_range import ValueRange, choose_range, parse_value_range
 from pipeline.errors import UsageError
 from pipeline.inference.captioner import (
     Caption,

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from pipeline.config import DataConfig
-from pipeline.data.value_range import Scaling
+from pipeline.data.images.value_range import Scaling
 from pipeline.errors import UsageError
 from pipeline.inference.attention import label_font
 from pipeline.inference.inputs import Input, crops

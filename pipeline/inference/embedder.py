@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config import DataConfig
-from pipeline.data.value_range import ValueRange, parse_value_range
+from pipeline.data.images.value_range import ValueRange, parse_value_range
 from pipeline.inference.embedding_files import Description, EmbeddingWriter
 from pipeline.inference.inputs import Input, batch_outputs, report_unreadable
 from pipeline.inference.matching import Matcher

@@ -24,9 +24,9 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config import DataConfig
-from pipeline.data.augment import centre_view
 from pipeline.data.external_sort import ExternalSorter
-from pipeline.data.images import (
+from pipeline.data.images.augment import centre_view
+from pipeline.data.images.decoding import (
     IMAGE_SUFFIXES,
     BadImageError,
     as_rgb,
@@ -34,11 +34,11 @@ from pipeline.data.images import (
     require_file_size,
     undeclared_span,
 )
+from pipeline.data.images.value_range import SAMPLED_IMAGES, Scaling, ValueRange
 from pipeline.data.shards.reader import Reader
 from pipeline.data.shards.subset import Subset
 from pipeline.data.sources.coco import entries, read_json
 from pipeline.data.sources.paths import find_file, is_junk_file, path_key
-from pipeline.data.value_range import SAMPLED_IMAGES, Scaling, ValueRange
 from pipeline.errors import PipelineError, UsageError, shortened_list, without_secrets
 from pipeline.io.storage import Location, access_errors
 from pipeline.runs.folder import RunRecord

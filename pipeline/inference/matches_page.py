@@ -11,8 +11,8 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from pipeline.data.images import BadImageError
-from pipeline.data.value_range import Scaling
+from pipeline.data.images.decoding import BadImageError
+from pipeline.data.images.value_range import Scaling
 from pipeline.errors import PipelineError
 from pipeline.inference.inputs import Input
 

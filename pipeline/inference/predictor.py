@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 from PIL import Image
 
 from pipeline.config import DataConfig
-from pipeline.data.value_range import Scaling
+from pipeline.data.images.value_range import Scaling
 from pipeline.errors import UsageError
 from pipeline.inference.inputs import Input
 from pipeline.io.storage import Location, is_plain_name

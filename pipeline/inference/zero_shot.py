@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pipeline.data.value_range import Scaling
+from pipeline.data.images.value_range import Scaling
 from pipeline.errors import UsageError
 from pipeline.inference.classifying import draw_label
 from pipeline.inference.inputs import Input, batch_outputs

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from pipeline.config import TIMM
-from pipeline.data.augment import IMAGENET_MEAN, IMAGENET_STD, network_input
+from pipeline.data.images.augment import IMAGENET_MEAN, IMAGENET_STD, network_input
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 import torch
 
 from pipeline.config import TIMM, Architecture, Config, DataConfig, ModelConfig
+from pipeline.data.images.value_range import ValueRange, parse_value_range
 from pipeline.data.seeds import seed_for
-from pipeline.data.value_range import ValueRange, parse_value_range
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.io.hub import download_from_hub
 from pipeline.io.serialization import checksum, fingerprint

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from pipeline.config import Config
+from pipeline.data.images.value_range import AS_IN_0_1, Scaling
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.subset import Subset
 from pipeline.data.tokenizer import Tokenizer
-from pipeline.data.value_range import AS_IN_0_1, Scaling
 from pipeline.errors import PipelineError
 from pipeline.inference.captioner import (
     Search,
@@ -24,13 +24,13 @@ from pipeline.inference.inputs import Input, crops, ids_from_names, inputs_from_
 from pipeline.inference.scoring import caption_scores
 from pipeline.io.progress import progress_bar
 from pipeline.model.backbone_sources import about_backbone, run_backbone
+from pipeline.pretrain.inputs import require_same_datasets
 from pipeline.recipes.keys import CAPTIONING
 from pipeline.runs.folder import Result, RunFolder
 from pipeline.runs.identity import Experiment, finished_result
 from pipeline.runtime.compute import Compute, Placement, PreparedRun
 from pipeline.runtime.execution import execute_run
-from pipeline.tasks.pretraining.corpus import open_corpus
-from pipeline.tasks.pretraining.inputs import require_same_datasets
+from pipeline.train.corpus import open_corpus
 from pipeline.train.device import choose_precision
 from pipeline.train.task import Outcome
 from pipeline.train.world import World

@@ -7,21 +7,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pipeline.commands.disk.needs import places_read_with
-from pipeline.commands.pretrain import plan_pretraining, run_pretraining
-from pipeline.commands.report import report
-from pipeline.commands.transfer import plan_transfer, run_transfer
 from pipeline.config import Config, StudyConfig
 from pipeline.data.content import Hasher
 from pipeline.data.sources.listing import CombinedListing
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors, require_writable
+from pipeline.manage.disk.needs import places_read_with
 from pipeline.model.backbone_settings import with_backbone
 from pipeline.model.backbone_sources import BackboneSource, as_resnet, find_backbone, run_backbone
 from pipeline.model.objectives import objective_class
+from pipeline.pretrain.command import plan_pretraining, run_pretraining
 from pipeline.recipes.files import Recipe
 from pipeline.recipes.resolve import resolve
+from pipeline.report.command import report
 from pipeline.runs.device_batch import log_device_batch_changes
 from pipeline.runs.folder import FORMAT_VERSION, Result, RunFolder, StudyFolder
 from pipeline.runs.lease import lease
@@ -42,6 +41,7 @@ from pipeline.studies.graph import (
 )
 from pipeline.task_table import TRANSFER_TASKS
 from pipeline.tasks.base import TransferTask, open_task
+from pipeline.tasks.command import plan_transfer, run_transfer
 from pipeline.tasks.datasets import CaptionDataset, dataset_root, find_captions
 
 log = logging.getLogger(__name__)

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pipeline.commands.disk.needs import places_read_with
-from pipeline.commands.pretrain import PretrainPlan, plan_pretraining, run_pretraining
-from pipeline.commands.transfer import TransferPlan, plan_transfer, run_transfer
 from pipeline.config import Config
 from pipeline.data.content import Hasher
 from pipeline.data.sources.voc import find_year
 from pipeline.errors import UsageError
 from pipeline.io.secrets import redact
 from pipeline.io.storage import Location
+from pipeline.manage.disk.needs import places_read_with
 from pipeline.model.backbone_sources import find_backbone, run_backbone
+from pipeline.pretrain.command import PretrainPlan, plan_pretraining, run_pretraining
 from pipeline.recipes.files import Recipe
 from pipeline.recipes.keys import DEVICE_BATCH, Settings
 from pipeline.recipes.resolve import resolve, with_layer
@@ -30,6 +29,7 @@ from pipeline.studies.study import open_study_task
 from pipeline.task_table import SUPERVISED_TASK, TRIAL_PROBES
 from pipeline.tasks.base import TransferTask
 from pipeline.tasks.classification import LinearClassification
+from pipeline.tasks.command import TransferPlan, plan_transfer, run_transfer
 from pipeline.tasks.datasets import find_captions
 
 log = logging.getLogger(__name__)

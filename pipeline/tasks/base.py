@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.data.content import Hasher, ImageFiles
-from pipeline.data.value_range import Scaling
+from pipeline.data.images.value_range import Scaling
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors

@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config import Config
-from pipeline.data.augment import centre_view, stack_views
+from pipeline.data.images.augment import centre_view, stack_views
+from pipeline.data.images.training_views import training_views
+from pipeline.data.images.value_range import AS_IN_0_1
 from pipeline.data.seeds import seed_for
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.mixture import Corpus
@@ -26,8 +28,6 @@ from pipeline.data.shards.verification import existed_at, matches_source
 from pipeline.data.shards.writing import shard
 from pipeline.data.sources.labelled import class_folder_splits, inaturalist_splits
 from pipeline.data.sources.listing import FileSplit
-from pipeline.data.training_views import training_views
-from pipeline.data.value_range import AS_IN_0_1
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone

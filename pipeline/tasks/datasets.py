@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.config import Config
 from pipeline.data.content import Hasher, InputChangedError, Survey
+from pipeline.data.images.value_range import estimate_range
 from pipeline.data.scenes import is_generated
 from pipeline.data.scenes.layouts import generate, scenes_root
 from pipeline.data.shards.manifest import DatasetFolder, Split, SplitKey, all_datasets
@@ -16,7 +17,6 @@ from pipeline.data.shards.writing import has_moved, shard, warn_of_unverified_sp
 from pipeline.data.sources.coco import coco_splits
 from pipeline.data.sources.listing import SourceSplit
 from pipeline.data.sources.recognise import open_caption_source
-from pipeline.data.value_range import estimate_range
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location

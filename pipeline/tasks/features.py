@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.config import Config
-from pipeline.data.augment import centre_view, stack_views
 from pipeline.data.content import ImageFiles, InputChangedError
-from pipeline.data.images import BadImageError, decode
+from pipeline.data.images.augment import centre_view, stack_views
+from pipeline.data.images.decoding import BadImageError, decode
+from pipeline.data.images.value_range import Scaling
 from pipeline.data.sources.files import read_in_order
-from pipeline.data.value_range import Scaling
 from pipeline.errors import UsageError
 from pipeline.io.progress import progress_bar
 from pipeline.io.storage import Location

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles
+from pipeline.data.images.value_range import Scaling
 from pipeline.data.seeds import generator
-from pipeline.data.value_range import Scaling
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone

@@ -16,7 +16,7 @@ from pipeline.model.backbone import Backbone
 from pipeline.runs.folder import RunFolder
 from pipeline.tasks.base import DatasetSummary, Measure, PreparedTask, RunContext, TransferTask
 from pipeline.tasks.classification import LinearClassification
-from pipeline.tasks.pretraining.automatic import with_automatic_values
+from pipeline.train.automatic import with_automatic_values
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
 

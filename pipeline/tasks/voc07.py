@@ -13,8 +13,8 @@ import torch
 
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles
+from pipeline.data.images.value_range import Scaling
 from pipeline.data.sources import voc
-from pipeline.data.value_range import Scaling
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.data.centre_crop import centre_crop
-from pipeline.data.images import BadImageError, decode
+from pipeline.data.images.centre_crop import centre_crop
+from pipeline.data.images.decoding import BadImageError, decode
 
 REQUIREMENTS = (
     *("torch", "torchvision", "timm", "safetensors", "numpy", "pandas"),

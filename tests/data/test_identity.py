@@ -12,8 +12,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pipeline.commands.pretrain import plan_pretraining
-from pipeline.commands.transfer import plan_transfer
 from pipeline.data import content
 from pipeline.data.content import Hasher, ImageFiles
 from pipeline.data.shards import tar_writer
@@ -21,10 +19,12 @@ from pipeline.data.shards.reader import Reader
 from pipeline.data.sources import files
 from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone
+from pipeline.pretrain.command import plan_pretraining
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
 from pipeline.runtime.compute import LocalCompute
 from pipeline.tasks.base import open_task
+from pipeline.tasks.command import plan_transfer
 from pipeline.tasks.datasets import find_captions
 from tests.support.command import Virtex
 from tests.support.sources import (

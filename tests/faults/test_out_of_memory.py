@@ -7,8 +7,8 @@ import torch
 from mlflow import MlflowClient
 
 from pipeline.io.storage import Location
+from pipeline.pretrain.task import Pretraining
 from pipeline.runs.folder import all_runs
-from pipeline.tasks.pretraining.task import Pretraining
 from tests.support.runs import folder
 
 QUICK = (

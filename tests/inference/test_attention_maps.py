@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from pipeline.data.augment import network_input
+from pipeline.data.images.augment import network_input
 from pipeline.data.tokenizer import SOS, Tokenizer
 from pipeline.inference.attention import TILE, Word, attention_picture, upsample_map, words_of
 from pipeline.inference.beam_search import CachedDecoding, beam_search

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from pipeline.commands.report import report
 from pipeline.io.serialization import json_lines
 from pipeline.io.storage import Location
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.keys import settings_of
 from pipeline.recipes.resolve import resolve
+from pipeline.report.command import report
 from pipeline.runs.folder import RunFolder, RunRecord
 
 REAL_SIZES = {

@@ -102,7 +102,7 @@ def test_a_page_is_reproducible_and_its_charts_share_no_id(store):
 
 
 def test_importing_the_command_does_not_import_matplotlib():
-    script = "import sys, pipeline.commands.report; assert 'matplotlib' not in sys.modules"
+    script = "import sys, pipeline.report.command; assert 'matplotlib' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -21,7 +21,7 @@ SLOW = {"torchvision", "torch._dynamo", "timm", "mlflow", "sklearn", "matplotlib
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("pipeline.cli, pipeline.commands.pretrain, pipeline.runtime.ray.compute", {"ray"}),
+        ("pipeline.cli, pipeline.pretrain.command, pipeline.runtime.ray.compute", {"ray"}),
         ("pipeline.runtime.ray.trainer", {"torch"}),  # Ray Train's controller
         ("pipeline.stopping.coordinator", {"torch", "ray", "numpy"}),
         ("pipeline.tracking.sync_process", {"torch", "ray"}),

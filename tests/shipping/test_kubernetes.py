@@ -8,8 +8,8 @@ import yaml
 from jsonschema import Draft4Validator
 
 from pipeline.cli import build_parsers
-from pipeline.commands.doctor.checks import SHARED_GB_PER_GPU
 from pipeline.config import DataConfig
+from pipeline.manage.doctor.checks import SHARED_GB_PER_GPU
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
 from pipeline.runtime.ray.placement import LIMITS_VARIABLE, parse_limits

@@ -4,8 +4,8 @@ import json
 import pytest
 from mlflow import MlflowClient
 
-from pipeline.commands import pretrain
 from pipeline.io.storage import Location
+from pipeline.pretrain import command as pretrain
 from pipeline.runs.folder import all_runs
 
 QUICK = "--recipe", "smoke", "--json", "train.steps=2", "caption.previews=0"

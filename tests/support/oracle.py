@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pipeline.data.augment import network_input
+from pipeline.data.images.augment import network_input
 from pipeline.model.objectives.base import Example
 from pipeline.model.packing import Layout
 

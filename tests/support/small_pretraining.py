@@ -3,10 +3,10 @@
 from pipeline.data.shards.manifest import all_datasets
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.io.storage import Location
+from pipeline.pretrain.task import Pretraining
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
-from pipeline.tasks.pretraining.corpus import open_corpus
-from pipeline.tasks.pretraining.task import Pretraining
+from pipeline.train.corpus import open_corpus
 from pipeline.train.world import World
 
 SMALL = {

@@ -8,7 +8,7 @@ from pipeline.data.order import micro_batches
 from pipeline.model.objectives import OBJECTIVES
 from pipeline.model.objectives.base import Example, Vocabulary
 from pipeline.model.objectives.contrastive import global_batch_indices
-from pipeline.tasks.pretraining.task import global_contrast, parallel_slots
+from pipeline.pretrain.task import global_contrast, parallel_slots
 from pipeline.train.step import TrainStep
 from pipeline.train.task import Task
 from pipeline.train.world import World

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 import pipeline
-from pipeline.commands.arguments import config
 from pipeline.data.content import Hasher
 from pipeline.io.storage import Location
+from pipeline.runtime.arguments import config
 from pipeline.tasks.base import open_task
 from pipeline.tasks.class_scores import MOST_CLASSES_IN_MATRIX, class_scores
 from pipeline.tasks.few_shot import LOGIT_SCALE, RIDGE, fit_ridge

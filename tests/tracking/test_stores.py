@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from pipeline.commands.doctor.checks import check_mlflow
 from pipeline.config import Config, TrackingConfig
 from pipeline.io.storage import Location
+from pipeline.manage.doctor.checks import check_mlflow
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import Experiment, write_run_record
 from pipeline.tracking.client import connect, how_to_open_mlflow, is_server

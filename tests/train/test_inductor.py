@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from pipeline.tasks.pretraining.sample import Sample
+from pipeline.pretrain.sample import Sample
 from pipeline.train import auto_compile, trial
 from pipeline.train.loop import train
 from tests.support.small_pretraining import ADAPTED_VIT, small_pretraining

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pipeline.config import DataConfig
 from pipeline.data.external_sort import ExternalSorter
-from pipeline.data.images import BadImageError, dimensions, encode_for_shard
+from pipeline.data.images.decoding import BadImageError, dimensions, encode_for_shard
 from pipeline.data.shards.jobs import Exclusion, ShardJob
 from pipeline.data.shards.reader import Reader
 from pipeline.data.shards.subset import Subset

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.content import Survey
-from pipeline.data.images import BadImageError, dimensions
+from pipeline.data.images.decoding import BadImageError, dimensions
 from pipeline.data.shards.filtering import Filters
 from pipeline.data.shards.manifest import FORMAT_VERSION, DatasetFolder, Shard, StoredFile
 from pipeline.data.sources.listing import Filter, Reject, Sample

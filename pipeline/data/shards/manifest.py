@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from pipeline.data.value_range import ValueRange
+from pipeline.data.images.value_range import ValueRange
 from pipeline.errors import UsageError, did_you_mean, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, is_plain_name, require_plain_name

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pipeline.data.content import Survey
 from pipeline.data.external_sort import ExternalSorter
 from pipeline.data.file_stamps import stamp_files
+from pipeline.data.images.value_range import ValueRange
 from pipeline.data.order import share
 from pipeline.data.shards.duplicates import ParallelMap, mark_duplicates
 from pipeline.data.shards.filtering import Filters, NameList, Rejects, merge_and_filter
@@ -28,7 +29,6 @@ from pipeline.data.sources.listing import (
     TarListing,
 )
 from pipeline.data.sources.paths import normalise_path
-from pipeline.data.value_range import ValueRange
 from pipeline.errors import UsageError
 from pipeline.io.progress import progress_bar
 from pipeline.io.serialization import fingerprint

@@ -14,7 +14,7 @@ from PIL import Image
 
 from pipeline.config import DataConfig
 from pipeline.data.content import InputChangedError
-from pipeline.data.images import BadImageError, decode
+from pipeline.data.images.decoding import BadImageError, decode
 from pipeline.data.order import MAX_LANES
 from pipeline.data.shards.cache import NodeCache, changed_tar_error, damaged_file_error
 from pipeline.data.shards.manifest import Shard

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from pipeline.config import DataConfig
-from pipeline.data.images import undeclared_span
+from pipeline.data.images.decoding import undeclared_span
+from pipeline.data.images.value_range import SAMPLED_IMAGES, ValueRange, choose_range
 from pipeline.data.shards.reader import Reader
 from pipeline.data.shards.subset import Subset
-from pipeline.data.value_range import SAMPLED_IMAGES, ValueRange, choose_range
 
 
 def first_files(subset: Subset, data: DataConfig) -> Iterator[bytes]:

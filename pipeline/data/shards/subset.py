@@ -10,12 +10,12 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from pipeline.data.images.value_range import Scaling
 from pipeline.data.seeds import generator
 from pipeline.data.shards.cache import damaged_file_error
 from pipeline.data.shards.manifest import DatasetFolder, Shard, Split, gc_paused
 from pipeline.data.shards.unpacking import GzippedLocation
 from pipeline.data.sources.files import read_in_order
-from pipeline.data.value_range import Scaling
 from pipeline.io.serialization import checksum
 from pipeline.io.storage import Location
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pipeline.data.content import Survey
-from pipeline.data.images import BadImageError, is_deep, require_file_size
+from pipeline.data.images.decoding import BadImageError, is_deep, require_file_size
 from pipeline.data.shards.filtering import NameList, merge_and_filter
 from pipeline.data.shards.jobs import Receipt, ShardJob, index_row
 from pipeline.data.shards.manifest import Shard

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.content import Survey
-from pipeline.data.images import BadImageError, encode_for_shard
+from pipeline.data.images.decoding import BadImageError, encode_for_shard
 from pipeline.data.shards.jobs import Receipt, ShardJob, index_row
 from pipeline.data.shards.manifest import Shard
 from pipeline.data.shards.staging import Staged

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from pipeline.data.content import Hasher, InputChangedError, Survey, Workers
+from pipeline.data.images.value_range import ValueRange, choose_range, format_range
 from pipeline.data.scenes import is_generated
 from pipeline.data.shards.duplicates import ParallelMap
 from pipeline.data.shards.filtering import write_rejects
@@ -24,7 +25,6 @@ from pipeline.data.shards.verification import (
 )
 from pipeline.data.shards.workload import split_workload
 from pipeline.data.sources.listing import AnyListing, SourceSplit, TarListing
-from pipeline.data.value_range import ValueRange, choose_range, format_range
 from pipeline.data.workload import Workload
 from pipeline.errors import UsageError
 from pipeline.io.progress import progress_bar

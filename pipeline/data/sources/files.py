@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from pipeline.data.images import BadImageError, require_file_size
+from pipeline.data.images.decoding import BadImageError, require_file_size
 from pipeline.data.sources.listing import Reject
 from pipeline.data.sources.paths import candidate_paths, is_junk_file
 from pipeline.errors import UsageError

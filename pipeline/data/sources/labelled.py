@@ -5,7 +5,7 @@ In ImageNet's layout, `train/` and `val/` each have one folder per class.
 
 from functools import partial
 
-from pipeline.data.images import IMAGE_SUFFIXES
+from pipeline.data.images.decoding import IMAGE_SUFFIXES
 from pipeline.data.sources.coco import entries, file_names, read_json
 from pipeline.data.sources.files import identity_of
 from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
-from pipeline.data.images import IMAGE_SUFFIXES
+from pipeline.data.images.decoding import IMAGE_SUFFIXES
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location, access_errors
 

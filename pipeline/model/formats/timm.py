@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.torch
 
 from pipeline.config import TIMM
-from pipeline.data.value_range import parse_value_range
+from pipeline.data.images.value_range import parse_value_range
 from pipeline.errors import PipelineError, UsageError
 from pipeline.io.secrets import redact
 from pipeline.io.storage import Location

@@ -11,8 +11,8 @@ from typing import ClassVar
 
 from pipeline.config import Config, DataConfig
 from pipeline.data.content import ImageFiles, InputChangedError
+from pipeline.data.images.value_range import Scaling
 from pipeline.data.sources.label_layouts import dataset_name
-from pipeline.data.value_range import Scaling
 from pipeline.errors import UsageError
 from pipeline.inference.predictor import Predictor
 from pipeline.io.spreadsheets import csv_text

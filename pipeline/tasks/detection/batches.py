@@ -17,12 +17,12 @@ from detectron2.structures import BoxMode, Instances
 from PIL import Image
 
 from pipeline.config import Config, DetectionConfig
-from pipeline.data.image_metadata import orientation_of, remove_metadata
-from pipeline.data.images import BadImageError, decode
+from pipeline.data.images.decoding import BadImageError, decode
+from pipeline.data.images.metadata import orientation_of, remove_metadata
+from pipeline.data.images.value_range import Scaling
 from pipeline.data.order import SampleOrder
 from pipeline.data.seeds import generator
 from pipeline.data.sources.paths import find_file
-from pipeline.data.value_range import Scaling
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from pipeline.tasks.detection.dataset import Record, Thing

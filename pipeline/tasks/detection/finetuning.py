@@ -8,9 +8,9 @@ import torch
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
 from pipeline.config import Config
+from pipeline.data.images.value_range import Scaling
 from pipeline.data.order import micro_batches
 from pipeline.data.seeds import seed_for
-from pipeline.data.value_range import Scaling
 from pipeline.model.backbone import Backbone
 from pipeline.runs.folder import RunFolder
 from pipeline.tasks.detection.batches import TrainingBatches

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 from pycocotools import mask as run_lengths
 
 from pipeline.config import Config
-from pipeline.data.value_range import Scaling
+from pipeline.data.images.value_range import Scaling
 from pipeline.io.progress import progress_bar
 from pipeline.tasks.detection.batches import evaluation_input, read_annotated
 from pipeline.tasks.detection.dataset import Detection, Record

@@ -11,8 +11,8 @@ from detectron2.structures import Instances
 from PIL import Image
 
 from pipeline.config import DataConfig, DetectionConfig
-from pipeline.data.images import BadImageError
-from pipeline.data.value_range import Scaling
+from pipeline.data.images.decoding import BadImageError
+from pipeline.data.images.value_range import Scaling
 from pipeline.inference.inputs import READS_AT_ONCE, Input
 from pipeline.inference.predictor import Prediction
 from pipeline.tasks.detection import batches

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as run_lengths
 
-from pipeline.data.image_metadata import turn_upright
+from pipeline.data.images.metadata import turn_upright
 from pipeline.tasks.detection.dataset import Record, Thing
 
 QUARTER_TURNS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from pipeline.config import Config, DataConfig
-from pipeline.data import training_views
-from pipeline.data.images import decode
+from pipeline.data.images import training_views
+from pipeline.data.images.decoding import decode
 from pipeline.data.shards import tar_writer
 from pipeline.data.shards.reader import Reader
 from pipeline.io.storage import Location
-from pipeline.tasks.pretraining.corpus import open_corpus
+from pipeline.train.corpus import open_corpus
 from tests.support.command import Virtex
 from tests.support.sources import (
     Sharding,

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.commands.pretrain import plan_pretraining
 from pipeline.config import Config, DataConfig, TrainConfig
 from pipeline.data.content import Hasher
 from pipeline.data.order import SampleOrder, share
@@ -15,8 +14,10 @@ from pipeline.data.shards.subset import Part, Subset
 from pipeline.data.shards.training_reader import TrainingReader
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
+from pipeline.pretrain import vocabulary
+from pipeline.pretrain.command import plan_pretraining
 from pipeline.tasks.datasets import find_captions
-from pipeline.tasks.pretraining import corpus, vocabulary
+from pipeline.train import corpus
 from tests.support.sources import pairs, write_files, write_tar
 
 pytestmark = pytest.mark.usefixtures("untracked")

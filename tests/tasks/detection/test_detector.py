@@ -7,7 +7,7 @@ from detectron2.structures import Boxes
 from torch import nn
 
 from pipeline.config import Architecture
-from pipeline.data.augment import network_input
+from pipeline.data.images.augment import network_input
 from pipeline.model.backbone import ResNet
 from pipeline.tasks.detection.detector import Detector
 from pipeline.tasks.detection.protocol import protocol_of

@@ -1,0 +1,302 @@
+"""Decoding images, and telling why one cannot be decoded."""
+
+import functools
+import io
+import logging
+import re
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from PIL import Image, ImageOps, TiffImagePlugin, features
+
+from pipeline.data.images import deep_images
+from pipeline.data.images.deep_images import DeepImage
+from pipeline.data.images.metadata import orientation_of, remove_metadata, turn_upright
+from pipeline.data.images.value_range import (
+    AS_IN_0_1,
+    FEWEST_GREY_LEVELS,
+    Scaling,
+    ValueRange,
+    format_range,
+    is_flattened,
+    value_span,
+)
+
+log = logging.getLogger(__name__)
+
+MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 1_000_000_000
+
+# Pillow would hand some other formats to outside programs.
+_EXTENSIONS = {
+    "JPEG": "jpg",
+    "PNG": "png",
+    "WEBP": "webp",
+    "GIF": "gif",
+    "BMP": "bmp",
+    "TIFF": "tiff",
+    "PPM": "ppm",
+    "AVIF": "avif",
+}
+IMAGE_SUFFIXES = (
+    *(f".{ending}" for ending in _EXTENSIONS.values()),
+    ".jpeg",
+    ".jfif",
+    ".tif",
+    ".pgm",
+)
+_UNREAD_FORMATS = {
+    "HEIC": rb".{4}ftyphe[iv]",
+    "JPEG XL": rb"\xff\x0a|.{4}JXL ",
+    "JPEG 2000": rb"\xff\x4f\xff\x51|.{4}jP  ",
+    "DICOM": rb".{128}DICM",
+    "FITS": rb"SIMPLE  =",
+    "OpenEXR": rb"v/1\x01",
+}
+
+
+class BadImageError(Exception):
+    """An image cannot be used. The message gives the reason."""
+
+
+def decode(content: bytes, scaling: Scaling = None, *, upright: bool = True) -> Image.Image:
+    """Decodes an image file's bytes to 8-bit RGB, or raises BadImageError.
+
+    `scaling` is the value range for an image of more than 8 bits that declares none. `upright`
+    applies the EXIF orientation. Boxes refer to the stored pixels, so detection passes
+    `upright=False`.
+    """
+    if scaling == AS_IN_0_1:
+        return _decode_as_in_0_1(content, upright)
+    file = _open(content)
+    pixels, orientation = file.load()
+    # Pillow turns a TIFF as it loads it, so the other TIFFs are always turned too.
+    return _to_rgb(pixels, orientation if upright or file.format == "TIFF" else 1, scaling)
+
+
+def as_rgb(image: Image.Image, scaling: Scaling = None) -> Image.Image:
+    """Converts a Pillow image to upright 8-bit RGB. It may return the argument itself."""
+    pixels = deep_images.from_pillow(image) if image.mode.startswith(("I", "F")) else image
+    return _to_rgb(pixels, orientation_of(image), scaling)
+
+
+def dimensions(content: bytes) -> tuple[int, int]:
+    """Returns an image's width and height, reading only its header."""
+    return _open(content).size
+
+
+def is_upright(content: bytes) -> bool:
+    """True if a JPEG's metadata is intact and asks for no rotation. Only its header is read."""
+    with suppress(Exception):  # damaged metadata raises many types
+        return orientation_of(_read_header(content)) == 1
+    return False
+
+
+def is_deep(content: bytes) -> bool:
+    """True if the file is an image whose values need a range. Only its header is read."""
+    with suppress(BadImageError):
+        return not content.startswith(b"\xff\xd8") and _open(content).deep
+    return False
+
+
+def undeclared_span(image: bytes | Image.Image) -> ValueRange | None:
+    """Returns the span of an image's values if it needs a range and declares none, else None."""
+    if isinstance(image, Image.Image):
+        deep = image.mode.startswith(("I", "F"))
+        return value_span(deep_images.from_pillow(image).samples) if deep else None
+    with suppress(BadImageError):
+        if is_deep(image) and isinstance(pixels := _open(image).load()[0], DeepImage):
+            return None if pixels.declared else value_span(pixels.samples)
+    return None
+
+
+def require_file_size(size: int) -> None:
+    """Raises BadImageError if an image file of this many bytes is too large."""
+    if size > MAX_FILE_BYTES:
+        raise BadImageError(f"{size:,} bytes is past the limit of {MAX_FILE_BYTES:,}")
+
+
+def encode_for_shard(content: bytes, short_side: int | None) -> tuple[bytes, str]:
+    """Returns the bytes to store in a shard and the extension of their real format.
+
+    The image is decoded as a check, and shrunk if its short side exceeds `short_side`. An image of
+    more than 8 bits keeps its values, so that the range can be chosen later.
+    """
+    file = _open(content)
+    pixels, orientation = file.load()
+    if short_side is None or min(file.size) <= short_side:
+        # A camera's JPEG with several frames reports itself as MPO.
+        return content, _EXTENSIONS.get(file.format, "jpg")
+    if isinstance(pixels, DeepImage):
+        shrunk = pixels.resize(_with_short_side(pixels.samples.shape[1::-1], short_side))
+        return replace(shrunk, orientation=orientation).to_tiff(), "tiff"
+    image, smaller = _to_rgb(pixels, orientation, None), io.BytesIO()
+    image = image.resize(_with_short_side(image.size, short_side), Image.Resampling.BICUBIC)
+    image.save(smaller, "JPEG", quality=95)
+    return smaller.getvalue(), "jpg"
+
+
+def _with_short_side(size: tuple[int, ...], short_side: int) -> tuple[int, int]:
+    """Scales a width and height so that the smaller one is `short_side`."""
+    scale = short_side / min(size)
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def _to_rgb(pixels: Image.Image | DeepImage, orientation: int, scaling: Scaling) -> Image.Image:
+    """Converts loaded pixels to 8-bit RGB on a white background, and applies the orientation."""
+    if isinstance(pixels, DeepImage):
+        given = scaling if isinstance(scaling, tuple) else pixels.type_range
+        value_range = pixels.declared or given
+        image = pixels.to_8_bits(value_range)
+        darkest, brightest = image.convert("L").getextrema()
+        if brightest - darkest < FEWEST_GREY_LEVELS:  # type: ignore[operator]
+            span = value_span(pixels.samples)
+            if span and is_flattened(span, value_range):
+                _warn_of_blank_image(value_range, bool(pixels.declared))
+    else:
+        image = pixels
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return turn_upright(image if image.mode == "RGB" else image.convert("RGB"), orientation)
+
+
+@functools.cache
+def _warn_of_blank_image(value_range: ValueRange, declared: bool) -> None:
+    """Warns, once in a process, of an image that the sample behind a range may have missed."""
+    remedy = "Save it without that range, and set" if declared else "If that is wrong, set"
+    log.warning(
+        "An image is nearly blank with the value range %s%s. %s data.value_range.",
+        *(format_range(value_range), ", which it declares" if declared else "", remedy),
+    )
+
+
+def _decode_as_in_0_1(content: bytes, upright: bool) -> Image.Image:
+    """Decodes as release 0.1.0 did: by Pillow alone, keeping the top 8 of 16 bits."""
+    with _decoding_errors():
+        image = _read_header(content)
+        _require_pixel_limit(image.size)
+        image.load()
+        if upright:
+            ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):
+        image = image.convert("I").point(lambda value: value / 256)
+    return _to_rgb(image, 1, None)
+
+
+@dataclass(frozen=True)
+class _ImageFile:
+    """An image file of which only the header has been read."""
+
+    content: bytes
+    format: str
+    size: tuple[int, int]
+    deep: bool
+    header: Image.Image | None = None
+    """None for a TIFF that Pillow cannot open."""
+    orientation: int | None = None
+    """Set if the metadata had to be removed from `content`."""
+
+    def load(self) -> tuple[Image.Image | DeepImage, int]:
+        """Returns the decoded pixels, and the orientation that is still to be applied."""
+        with _decoding_errors():
+            if self.header and not self.deep:
+                try:
+                    self.header.load()
+                except Exception as error:
+                    return self._load_despite_metadata(error)
+                return self.header, self.orientation or orientation_of(self.header)
+            if self.header:
+                pixels = deep_images.read_deep(self.header, self.content)
+            else:
+                pixels = deep_images.read_tiff(self.content)
+            return pixels, self.orientation or pixels.orientation
+
+    def _load_despite_metadata(self, error: Exception) -> tuple[Image.Image | DeepImage, int]:
+        """Loads a file whose metadata may be what Pillow failed on. Otherwise raises `error`."""
+        with suppress(Exception):
+            if self.format == "TIFF":
+                return replace(self, header=None).load()
+            if self.orientation is None:
+                return _open_without_metadata(self.content).load()
+        raise error
+
+
+def _open(content: bytes) -> _ImageFile:
+    """Opens an image without decoding it, and checks its format and number of pixels."""
+    with _decoding_errors():
+        try:
+            file = _open_with_pillow(content)
+        except Image.DecompressionBombError:
+            raise
+        except Exception:
+            if content.startswith(tuple(TiffImagePlugin.PREFIXES)):
+                file = _ImageFile(content, "TIFF", deep_images.tiff_size(content), deep=True)
+            else:
+                file = _open_without_metadata(content)
+    _require_pixel_limit(file.size)
+    return file
+
+
+def _open_with_pillow(content: bytes) -> _ImageFile:
+    """Reads a file's header with Pillow."""
+    header = _read_header(content)
+    deep = deep_images.is_deep(header, content)
+    return _ImageFile(content, header.format or "", header.size, deep, header)
+
+
+def _open_without_metadata(content: bytes) -> _ImageFile:
+    """Reads a file's header with Pillow, after removing its EXIF and XMP."""
+    plain, orientation = remove_metadata(content)
+    return replace(_open_with_pillow(plain), orientation=orientation)
+
+
+def _require_pixel_limit(size: tuple[int, int]) -> None:
+    """Raises BadImageError if an image of this width and height is too large."""
+    if size[0] * size[1] > MAX_PIXELS:
+        raise BadImageError(f"{size[0]}×{size[1]} is past the limit of {MAX_PIXELS:,} pixels")
+
+
+@contextmanager
+def _decoding_errors() -> Iterator[None]:
+    """Turns a decoder's failure inside the block into a BadImageError."""
+    try:
+        yield
+    except (BadImageError, ImportError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadImageError(f"it is past the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # each decoder raises its own types
+        raise BadImageError(f"cannot be decoded: {error}") from error
+
+
+def _read_header(content: bytes) -> Image.Image:
+    """Opens an image like `Image.open`, but leaves the check of its size to the caller.
+
+    Pillow's own check would warn or raise before ours, and its limit is a global of the process,
+    which belongs to the program that imports us.
+    """
+    Image.init()
+    if content[4:8] == b"ftyp" and "avif" not in features.get_supported_modules():
+        import pillow_avif  # noqa: F401  # conda-forge builds Pillow without AVIF
+
+    reason = f"not an image of a known type ({', '.join(_EXTENSIONS)})"
+    for name in filter(Image.OPEN.__contains__, _EXTENSIONS):
+        open_format, accepts = Image.OPEN[name]
+        if accepts and accepts(content[:16]) is not True:
+            continue
+        try:
+            if name != "GIF":
+                return open_format(io.BytesIO(content), "")
+            # The GIF reader runs Pillow's check itself.
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                return open_format(io.BytesIO(content), "")
+        except (SyntaxError, IndexError, TypeError, struct.error) as error:
+            reason = f"it starts like a {name} file, but cannot be read as one: {error}"
+    for name, signature in _UNREAD_FORMATS.items():
+        if re.match(signature, content, re.DOTALL):
+            reason = f"it is a {name} file, which is not read. Convert it to PNG or TIFF"
+    raise BadImageError(reason)

@@ -1,0 +1,255 @@
+"""`virtex export`: writes a backbone or a classifier in another library's format."""
+
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from pipeline.config import Architecture, Config, ModelConfig
+from pipeline.errors import UsageError
+from pipeline.export.card import card_format, history_of, render_card
+from pipeline.export.resnets import write_for_detectron2, write_for_torchvision
+from pipeline.io.overwriting import is_same_place
+from pipeline.io.storage import Location, access_errors
+from pipeline.model.backbone import Backbone
+from pipeline.model.backbone_settings import require_image_size
+from pipeline.model.backbone_sources import BackboneSource, as_resnet, find_backbone
+from pipeline.model.classifier import Classifier
+from pipeline.model.formats.exported import CARD, Exportable, backbone_of, preprocessing_of
+from pipeline.model.formats.onnx import require_onnx, write_onnx
+from pipeline.model.formats.timm import (
+    WEIGHT_FILES,
+    check_timm_folder,
+    fits_timm,
+    write_timm_folder,
+)
+from pipeline.runs.folder import RunFolder
+from pipeline.runtime.arguments import EXPORT_FORMATS, EXPORT_PARTS, choice
+from pipeline.tasks.stored_classifier import CLASSIFIER_TASKS, load_classifier
+from pipeline.tracking.client import is_tracking_off
+
+log = logging.getLogger(__name__)
+
+_RESNET_WRITERS = {"torchvision": write_for_torchvision, "detectron2": write_for_detectron2}
+_WRITTEN_LAST = {"timm": "config.json", "mlflow": "MLmodel"}
+"""The formats that are folders, with the file without which such a folder does not load."""
+_IMAGE_SIZES = range(32, 2049)
+
+
+def export(
+    backbone: str,
+    path: str,
+    file_format: str,
+    storage: Location,
+    architecture: str | None = None,
+    part: str | None = None,
+    image_size: int | None = None,
+) -> dict[str, Any]:
+    """Writes a backbone or a classifier and its model card, and returns what was written.
+
+    `architecture` chooses the architecture of `random` and `imagenet`.
+    """
+    file_format = choice("format", file_format, EXPORT_FORMATS)
+    part = part and choice("part", part, EXPORT_PARTS)
+    if file_format == "onnx":
+        require_onnx()
+    if path.endswith("/") and file_format not in _WRITTEN_LAST:
+        raise UsageError(f"{path} is a folder. Name a file, as {path}{_usual_name(file_format)}.")
+    out, source = Location.parse(path), _find(backbone, architecture, file_format, storage)
+    with access_errors(out, "write"):
+        _require_safe_target(out, source, file_format, storage)
+    model = _classifier(source, part, file_format) or source.load().module().eval()
+    if image_size is not None:
+        _set_image_size(backbone_of(model), image_size, file_format)
+    elif file_format not in _RESNET_WRITERS:
+        _warn_of_other_size(source, backbone_of(model).spec.image_size)
+    history = history_of(source, storage)
+    card = render_card(model, history, file_format, out.name)
+    card_file = out / CARD if file_format in _WRITTEN_LAST else out.parent / f"{out.name}.md"
+
+    if file_format in _RESNET_WRITERS:
+        _warn_of_lost_value_range(source.label, backbone_of(model), out)
+        with access_errors(out, "write"):
+            details = _RESNET_WRITERS[file_format](backbone_of(model), out)
+            card_file.write_bytes(card.encode())
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            staged = Path(scratch) / "export"
+            staged.mkdir()
+            if file_format == "onnx":
+                details = {"difference": write_onnx(model, staged / out.name, card)}
+            elif file_format == "timm":
+                write_timm_folder(model, staged, history.licence)
+                details = {"difference": check_timm_folder(model, staged)}
+            else:
+                details = _write_for_mlflow(model, staged, card, source, storage)
+            last = _WRITTEN_LAST.get(file_format, out.name)
+            with access_errors(out, "write"):
+                _copy_out(staged, last, card, card_file)
+    return {
+        "backbone": source.label,
+        "architecture": source.architecture,
+        "format": file_format,
+        "part": "classifier" if isinstance(model, Classifier) else "backbone",
+        "weights": str(out),
+        "card": str(card_file),
+        "preprocessing": preprocessing_of(model),
+        **details,
+    }
+
+
+def _find(
+    name: str, architecture: str | None, file_format: str, storage: Location
+) -> BackboneSource:
+    """Returns the named backbone, as a torchvision ResNet if the format needs one."""
+    model = ModelConfig()
+    if architecture:
+        architecture = choice("architecture", architecture, get_args(Architecture))
+        model = ModelConfig(backbone=cast(Architecture, architecture))
+    found = find_backbone(name, storage, Config(model=model))
+    if not (source := as_resnet(found) if file_format in _RESNET_WRITERS else found):
+        raise UsageError(
+            f"{found.label} is a {found.architecture}, not a ResNet with ImageNet's normalisation, "
+            f"which the {file_format} format needs. Use --format timm, onnx or mlflow."
+        )
+    if architecture not in (None, source.architecture):
+        raise UsageError(
+            f"{source.label} is a {source.architecture}, not a {architecture}. Leave out "
+            "--architecture, which is for random and imagenet."
+        )
+    return source
+
+
+def _classifier(source: BackboneSource, part: str | None, file_format: str) -> Classifier | None:
+    """Returns the run's classifier if that is what to export, and None for its backbone."""
+    if part == "backbone":
+        return None
+    record = source.run.record() if source.run else None
+    if not (source.run and record and record.task in CLASSIFIER_TASKS):
+        if part:
+            raise UsageError(
+                f"{source.label} is not a classification run. Leave out --part, or name a run of "
+                f"{', '.join(CLASSIFIER_TASKS)}."
+            )
+        return None
+    if file_format not in _RESNET_WRITERS:
+        try:
+            classifier = load_classifier(source.run)
+        except UsageError as error:
+            raise UsageError(f"{error} --part backbone exports its backbone alone.") from error
+        if file_format != "timm" or fits_timm(classifier):
+            return classifier
+    problem = f"The {file_format} format cannot hold the classifier of {source.label}"
+    if part:
+        raise UsageError(f"{problem}. Use --format onnx or mlflow, or --part backbone.")
+    log.info(
+        "%s, so only its backbone is exported. The onnx and mlflow formats can hold the "
+        "classifier.",
+        problem,
+    )
+    return None
+
+
+def _set_image_size(backbone: Backbone, size: int, file_format: str) -> None:
+    """Makes the backbone declare this image size. Raises UsageError if it cannot take it."""
+    if file_format in _RESNET_WRITERS:
+        raise UsageError(f"The {file_format} format has no image size. Leave out --image-size.")
+    if not isinstance(size, int) or size not in _IMAGE_SIZES:
+        raise UsageError(
+            f"--image-size is {size!r}. Give a whole number from {_IMAGE_SIZES[0]} to "
+            f"{_IMAGE_SIZES[-1]}."
+        )
+    require_image_size(backbone.spec, size, "--image-size")
+    backbone.spec = replace(backbone.spec, image_size=size)
+
+
+def _warn_of_other_size(source: BackboneSource, declared: int) -> None:
+    """Warns if a run was trained at another image size than its backbone declares."""
+    record = source.run.record() if source.run else None
+    trained = record.settings.get("data.image_size") if record else None
+    if trained not in (None, declared):
+        log.warning(
+            "%s declares %d px, and was trained at %d px. To export it at that size, add "
+            "--image-size %d.",
+            *(source.label, declared, trained, trained),
+        )
+
+
+def _usual_name(file_format: str) -> str:
+    """Returns a file name to suggest for a format."""
+    return "model.onnx" if file_format == "onnx" else "backbone.pth"
+
+
+def _places_of(source: BackboneSource) -> list[Location]:
+    """Returns the files that a backbone is read from, and the timm folder that holds them."""
+    if source.run:
+        return [source.run.backbone]
+    if source.kind not in ("file", "folder"):
+        return []
+    own = Location.parse(source.label)
+    return [own, *(own / name for name in (*WEIGHT_FILES, _WRITTEN_LAST["timm"]))]
+
+
+def _require_safe_target(
+    out: Location, source: BackboneSource, file_format: str, storage: Location
+) -> None:
+    """Raises UsageError if writing to `out` would replace weights or a user's other files."""
+    if any(is_same_place(out, each) for each in _places_of(source)):
+        raise UsageError(f"{out} is the backbone itself. Export it to another place.")
+    if is_same_place(out.parent.parent, storage / "runs") and out.is_file():
+        run = RunFolder(storage, out.parent.name)
+        if out.name in (run.backbone.name, run.model.name):
+            raise UsageError(f'{out} belongs to the run "{run.name}". Export to another place.')
+    if file_format not in _WRITTEN_LAST:
+        if out.is_folder():
+            raise UsageError(
+                f"{out} is a folder. Name a file, as {out / _usual_name(file_format)}."
+            )
+    elif out.is_file():
+        raise UsageError(
+            f"{out} is a file, and the {file_format} format is a folder. Name a folder."
+        )
+    elif any(not n.startswith(".") for n in out.names()) and card_format(out / CARD) != file_format:
+        raise UsageError(
+            f"{out} holds files that are not an earlier {file_format} export. Name a new or an "
+            "empty folder."
+        )
+
+
+def _warn_of_lost_value_range(label: str, backbone: Backbone, out: Location) -> None:
+    """Warns if a ResNet has a value range that its file will not hold."""
+    if backbone.value_range and not out.name.endswith(".safetensors"):
+        log.warning(
+            "%s was trained with the value range %s, which only a .safetensors file carries. "
+            "Scale images of more than 8 bits to that range yourself.",
+            *(label, list(backbone.value_range)),
+        )
+
+
+def _write_for_mlflow(
+    model: Exportable, folder: Path, card: str, source: BackboneSource, storage: Location
+) -> dict[str, Any]:
+    """Saves an MLflow model in a local folder, logs it, and returns the result's fields."""
+    from pipeline.tracking.logged_model import log_mlflow_model, save_mlflow_model
+
+    saved = {"difference": save_mlflow_model(model, folder, card), "model_uri": None}
+    if is_tracking_off():
+        log.warning("VIRTEX_TRACKING is off, so the model is saved but not logged to MLflow.")
+        return saved
+    name = Location.parse(source.label).name if source.kind in ("file", "folder") else source.label
+    return saved | log_mlflow_model(folder, name, source.run, storage)
+
+
+def _copy_out(staged: Path, last: str, card: str, card_file: Location) -> None:
+    """Writes the card, and copies the staged files beside it.
+
+    Of several files, `last` is deleted first and written last, so a mix of two exports never loads.
+    """
+    folder = card_file.parent
+    names = [file.relative_to(staged).as_posix() for file in staged.rglob("*") if file.is_file()]
+    if len(names) > 1:
+        (folder / last).delete()
+    card_file.write_bytes(card.encode())
+    for name in sorted(names, key=lambda name: name == last):
+        (folder / name).upload(staged / name)

@@ -1,0 +1,1 @@
+"""Commands that look after the storage and the cluster: status, logs, clean, delete, doctor."""

@@ -1,0 +1,79 @@
+"""Fits a run's search head to its backbone's features, and measures how well it finds images."""
+
+import torch
+from torch import Tensor
+
+from pipeline.config import Config
+from pipeline.data.seeds import generator, seed_for
+from pipeline.model.search_head import SearchHead, fit_search_head
+from pipeline.model.text_encoder import TextEncoder
+from pipeline.pretrain.sample import Sample
+from pipeline.runs.folder import RunFolder
+from pipeline.train.device import choose_precision
+from pipeline.train.task import Metrics
+from pipeline.train.world import World
+
+MOST_CAPTIONS = 7500
+"""Encoding them is most of the time. Each image gives one before any gives a second."""
+WORDS_PER_CAPTION = 1.0
+TOP = 10
+
+
+def store_search_head(
+    sample: Sample,
+    features: Tensor,
+    start_features: Tensor | None,
+    config: Config,
+    run: RunFolder,
+    world: World,
+) -> Metrics:
+    """Stores the head for the sample's `features`. Returns its recall, and that of the start's."""
+    encoder = TextEncoder.read(run.text_encoder)
+    encoder.model.to(world.device)
+    precision = choose_precision(config.train.precision, world.device)
+    texts, images, captions = _training_pairs(sample)
+    queries = [each[0] for each in sample.captions[sample.fitted :]]
+    with precision.autocast():
+        vectors = encoder.embed([*texts, *queries]).to(world.device)
+
+    def fit(features: Tensor) -> tuple[SearchHead, float]:
+        train, val = features.tensor_split([sample.fitted])
+        torch.manual_seed(seed_for("search head", config.train.seed))
+        head = fit_search_head(train, vectors[: len(texts)], images.to(world.device), captions)
+        return head, recall(head.embed_texts(vectors[len(texts) :]) @ head.embed_images(val).T)
+
+    head, found = fit(features)
+    head.save(run.search_head)
+    if start_features is None:
+        return {"search_recall": found}
+    before = found if start_features is features else fit(start_features)[1]
+    return {"search_recall": found, "start_search_recall": before}
+
+
+def recall(scores: Tensor) -> float:
+    """Returns the percentage of texts whose own image, on the diagonal, is among the first `TOP`.
+
+    Images that tie with it come in a random order.
+    """
+    own = scores.diagonal()[:, None]
+    ahead, tied = (scores > own).sum(1), (scores == own).sum(1)
+    return 100 * float(((TOP - ahead) / tied.clamp_min(1)).clamp(0, 1).mean())
+
+
+def _training_pairs(sample: Sample) -> tuple[list[str], Tensor, int]:
+    """Returns texts, the position of each one's image, and how many of the texts are captions.
+
+    The others are single words, each with an image whose captions have it. They teach the head
+    short queries, and the words of the captions that are not encoded.
+    """
+    fitted, tf_idf = sample.captions[: sample.fitted], sample.tf_idf
+    turns = sorted((turn, image) for image, own in enumerate(fitted) for turn in range(len(own)))
+    pairs = [(fitted[image][turn], image) for turn, image in turns[:MOST_CAPTIONS]]
+    captions = len(pairs)
+    images, words = tf_idf.vectors(sample.word_counts[: sample.fitted]).nonzero().T
+    if len(words):
+        odds = tf_idf.images_with[words].double().rsqrt().numpy()  # common words count less
+        count = round(WORDS_PER_CAPTION * captions)
+        drawn = generator("search words").choice(len(words), count, p=odds / odds.sum())
+        pairs += [(tf_idf.words[words[n]], int(images[n])) for n in drawn]
+    return [text for text, _ in pairs], torch.tensor([image for _, image in pairs]), captions
