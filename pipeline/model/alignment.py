@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.model import ridge as solver
+
 CAPTION_DIMENSIONS = 128
 CAPTION_WEIGHT = 2.0
 """How much the captions count in finding neighbours, where the features count 1."""
@@ -27,7 +29,7 @@ def centred(rows: Tensor, fitted: int | None = None) -> Tensor:
 
 def ridge(inputs: Tensor, outputs: Tensor, penalty: float) -> Tensor:
     """Returns the matrix that maps inputs to outputs. `penalty` is a share of the mean variance."""
-    return torch.linalg.solve(_regularised_gram(inputs, penalty), inputs.T @ outputs)
+    return solver.ridge(inputs, outputs, solver.relative_penalty(inputs, penalty))
 
 
 def visible_directions(features: Tensor, words: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from pipeline.model.formats.external import BackboneWeights, read_backbone, read
 from pipeline.model.formats.timm import read_timm_folder, timm_weights
 from pipeline.model.timm_backbone import timm_config, timm_spec
 from pipeline.recipes.keys import DEFAULTS, nest
-from pipeline.runs.folder import RunFolder, all_runs
+from pipeline.runs.folder import RunFolder, all_runs, require_record
 
 _HUB_FILE = "model.safetensors"
 _TIMM_RESNET_DEFAULTS = (("in_chans", 3), ("global_pool", "avg"), ("output_stride", 32))
@@ -72,8 +72,8 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
     if name.startswith(TIMM):
         return _from_timm(name)
     with access_errors(storage, "read the storage"):
-        if is_plain_name(name) and (source := _from_run(RunFolder(storage, name))):
-            return source
+        if is_plain_name(name) and (run := RunFolder(storage, name)).record():
+            return finished_backbone(run)
     path = Location.parse(name)
     with access_errors(path, "read"):
         if path.is_file():
@@ -95,6 +95,17 @@ def run_backbone(run: RunFolder, identity: str, settings: Mapping[str, Any]) -> 
     model = ModelConfig.from_json(values["model"])
     spec = trained_spec(model, DataConfig(**values["data"]))
     return BackboneSource("run", run.name, identity, spec, partial(_read_file, run.backbone), run)
+
+
+def finished_backbone(run: RunFolder) -> BackboneSource:
+    """Returns a run's backbone. Raises UsageError unless the run has finished and stored one."""
+    record = require_record(run)
+    if record.task == "sweep" or not run.result():
+        why = "is a sweep: name a trial" if record.task == "sweep" else "has not finished"
+        raise UsageError(f'Run "{run.name}" {why}. `virtex status` lists the runs.')
+    if message := run.missing_backbone_message():
+        raise UsageError(message)
+    return run_backbone(run, record.identity, record.settings)
 
 
 def as_resnet(source: BackboneSource) -> BackboneSource | None:
@@ -135,18 +146,6 @@ def published_licence(label: str) -> str | None:
         with suppress(UsageError):  # this version of timm does not know them
             return timm_config(found[1]).license or None
     return None
-
-
-def _from_run(run: RunFolder) -> BackboneSource | None:
-    """Returns a finished run's backbone, or None if there is no such run."""
-    if not (record := run.record()):
-        return None
-    if record.task == "sweep" or not run.result():
-        why = "is a sweep: name a trial" if record.task == "sweep" else "has not finished"
-        raise UsageError(f'Run "{run.name}" {why}. `virtex status` lists the runs.')
-    if message := run.missing_backbone_message():
-        raise UsageError(message)
-    return run_backbone(run, record.identity, record.settings)
 
 
 def _from_file(file: Location) -> BackboneSource:
