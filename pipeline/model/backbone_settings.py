@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from itertools import islice
 
 from pipeline.config import TIMM, Config, DataConfig, ModelConfig
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.errors import UsageError
 from pipeline.model.backbone import Backbone, BackboneSpec, ResNet
 from pipeline.model.timm_backbone import TimmBackbone, accepts_size, timm_config, timm_spec
@@ -40,6 +41,12 @@ def trained_spec(model: ModelConfig, data: DataConfig) -> BackboneSpec:
     """
     spec = replace(declared_spec(model), value_range=tuple(data.value_range))
     return replace(spec, image_size=data.image_size, crop=data.eval_crop) if spec.is_timm else spec
+
+
+def configured_preprocessing(config: Config) -> Preprocessing:
+    """Returns the preprocessing that a run with these settings evaluates with."""
+    spec = declared_spec(config.model)
+    return Preprocessing(mean=spec.mean, std=spec.std).with_settings(config.data)
 
 
 def with_backbone(config: Config, spec: BackboneSpec) -> Config:

@@ -3,7 +3,6 @@ ranks.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,61 +11,54 @@ from torch import Tensor
 
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles, InputChangedError
-from pipeline.data.images.augment import centre_view, stack_views
-from pipeline.data.images.decoding import BadImageError, decode
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.images.value_range import Scaling
-from pipeline.data.sources.files import read_in_order
 from pipeline.errors import UsageError
+from pipeline.inference.map_images import LOCAL_THREADS, REMOTE_THREADS, image_batches, map_images
 from pipeline.io.progress import progress_bar
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
 from pipeline.stopping import hangs
 from pipeline.train.device import choose_precision
-from pipeline.train.loader import Batch, load_batches, to_device
+from pipeline.train.loader import Batch
 from pipeline.train.world import World
 
 
 def load_own_share(
-    files: Sequence[Location], config: Config, world: World, scaling: Scaling = None
+    files: Sequence[Location],
+    config: Config,
+    world: World,
+    preprocessing: Preprocessing | Scaling = None,
+    *,
+    progress: str | None = None,
+    unreadable: dict[int, str] | None = None,
 ) -> Iterator[Batch]:
-    """Yields this rank's share of the image files, as batches of centre crops."""
+    """Yields this rank's share of the image files, as batches of centre crops.
 
-    def build(positions: range) -> Batch:
-        batch, flaws = _load_batch(files, config, scaling, positions)
-        for position, flaw in flaws.items():
-            raise UsageError(f"{files[position]}: {flaw}. Replace it or take it out.")
-        return batch
-
-    own = world.batches_of(len(files), config.train.device_batch_size)
-    return load_batches(build, own, world, config.data.loader_workers)
+    The other arguments are those of `image_batches`.
+    """
+    if isinstance(preprocessing, Preprocessing):
+        steps = preprocessing
+    else:
+        given = preprocessing if isinstance(preprocessing, tuple) else None
+        steps = Preprocessing().with_settings(config.data).with_range(given)
+    return image_batches(
+        files,
+        lambda file: steps.pixels(file.read_bytes()),
+        config.train.device_batch_size,
+        world,
+        workers=config.data.loader_workers,
+        threads=REMOTE_THREADS if files and not files[0].is_local else LOCAL_THREADS,
+        progress=progress,
+        unreadable=unreadable,
+    )
 
 
 def load_readable(
     files: Sequence[Location], config: Config, world: World, scaling: Scaling, flaws: dict[int, str]
 ) -> Iterator[Batch]:
-    """Yields batches as `load_own_share` does, but skips each image that does not decode.
-
-    Its position and the reason are added to `flaws`.
-    """
-    own = world.batches_of(len(files), config.train.device_batch_size)
-    build = partial(_load_batch, files, config, scaling)
-    for batch, skipped in load_batches(build, own, world, config.data.loader_workers):
-        flaws |= skipped
-        if batch:
-            yield batch
-
-
-def _load_batch(
-    files: Sequence[Location], config: Config, scaling: Scaling, positions: range
-) -> tuple[Batch, dict[int, str]]:
-    """Returns the centre crops of these files, and why each of the others does not decode."""
-    views, flaws = [], {}
-    for position, content in read_in_order(files[0], lambda n: files[n].read_bytes(), positions):
-        try:
-            views.append(centre_view(decode(content, scaling), config.data))
-        except BadImageError as error:
-            flaws[position] = str(error)
-    return stack_views(views) if views else {}, flaws
+    """Yields batches as `load_own_share` does, but skips each image that does not decode."""
+    return load_own_share(files, config, world, scaling, unreadable=flaws)
 
 
 def require_unchanged(images: ImageFiles, world: World) -> None:
@@ -83,7 +75,6 @@ def require_unchanged(images: ImageFiles, world: World) -> None:
         raise failure
 
 
-@torch.no_grad()
 def extract_features(
     backbone: Backbone, batches: Iterable[Batch], config: Config, world: World
 ) -> np.ndarray:
@@ -92,11 +83,10 @@ def extract_features(
     The backbone must be on the device and in eval mode.
     """
     own = [torch.zeros(0, backbone.pooled_channels)]
-    own += (_unit_features(backbone, batch, config, world).cpu() for batch in batches)
+    own += (each.cpu() for each in _unit_features(backbone, batches, config, world))
     return np.concatenate(world.gather(torch.cat(own).numpy()))
 
 
-@torch.no_grad()
 def features_on_device(
     backbone: Backbone, batches: Iterable[Batch], config: Config, world: World
 ) -> Tensor:
@@ -105,7 +95,7 @@ def features_on_device(
     The ranks exchange them as gradients are exchanged, and no batch waits for the device.
     """
     none = torch.zeros(0, backbone.pooled_channels, device=world.device)
-    own = torch.cat([none, *(_unit_features(backbone, batch, config, world) for batch in batches)])
+    own = torch.cat([none, *_unit_features(backbone, batches, config, world)])
     return join_shares(own, world)
 
 
@@ -115,11 +105,16 @@ def join_shares(own: Tensor, world: World) -> Tensor:
     return world.sum(F.pad(own, (0, 0, sum(counts[: world.rank]), sum(counts[world.rank + 1 :]))))
 
 
-def _unit_features(backbone: Backbone, batch: Batch, config: Config, world: World) -> Tensor:
-    """Returns one batch's pooled features at length 1, in fp32 and on the device."""
-    with choose_precision(config.train.precision, world.device).autocast():
-        pooled = backbone.pooled(backbone.normalise(to_device(batch, world.device)))
-    return F.normalize(pooled.float(), dim=1)
+def _unit_features(
+    backbone: Backbone, batches: Iterable[Batch], config: Config, world: World
+) -> Iterator[Tensor]:
+    """Yields each batch's pooled features at length 1, in fp32 and on the device."""
+
+    def pool(batch: Batch) -> Tensor:
+        return backbone.pooled(backbone.normalise(batch))
+
+    for _, pooled in map_images(pool, batches, world, config.train.precision):
+        yield F.normalize(pooled.float(), dim=1)
 
 
 def checked_features(

@@ -18,6 +18,8 @@ from torch import Tensor
 from pipeline.config import DataConfig
 from pipeline.data.images.centre_crop import centre_crop
 from pipeline.data.images.jpeg_crop import Box
+from pipeline.data.images.preprocessing import IMAGENET_MEAN as IMAGENET_MEAN
+from pipeline.data.images.preprocessing import IMAGENET_STD as IMAGENET_STD
 
 BRIGHTNESS = CONTRAST = SATURATION = 0.4
 HUE = 0.1
@@ -30,10 +32,6 @@ HUE_ROW = 3
 NO_JITTER = np.array([[1, 0, 0]] * 3 + [[0, 0, 0]] + [[1, 0, 0]] * 3, dtype=np.float32)
 
 _SIDES = re.compile(r"\b(?:(left)|right)\b", re.IGNORECASE)
-
-
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
