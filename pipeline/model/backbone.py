@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -14,7 +14,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from pipeline.config import TIMM
-from pipeline.data.images.augment import IMAGENET_MEAN, IMAGENET_STD, network_input
+from pipeline.data.images.augment import network_input
+from pipeline.data.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,23 @@ class BackboneSpec:
     """The share of the short side that its centre crop covers; None if it declares none."""
     value_range: tuple[float, ...] = ()
     """The pixel values that were black and white in its images of more than 8 bits, if any."""
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The steps from an image file to the backbone's input."""
+        steps = Preprocessing(self.image_size, self.crop or 1.0, mean=self.mean, std=self.std)
+        return steps.with_range(self.value_range, "The backbone's value range")
+
+    def with_preprocessing(self, steps: Preprocessing) -> BackboneSpec:
+        """Returns the spec of the same architecture with these steps."""
+        return replace(
+            self,
+            mean=steps.mean,
+            std=steps.std,
+            image_size=steps.image_size,
+            crop=steps.crop,
+            value_range=steps.value_range or (),
+        )
 
     @property
     def is_timm(self) -> bool:
@@ -76,6 +94,11 @@ class Backbone(nn.Module, ABC):
     def architecture(self) -> str:
         """A torchvision ResNet's name, or `timm:NAME`."""
         return self.spec.architecture
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The steps from an image file to this backbone's input."""
+        return self.spec.preprocessing
 
     @property
     def value_range(self) -> tuple[float, ...] | None:

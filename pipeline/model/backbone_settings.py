@@ -45,8 +45,7 @@ def trained_spec(model: ModelConfig, data: DataConfig) -> BackboneSpec:
 
 def configured_preprocessing(config: Config) -> Preprocessing:
     """Returns the preprocessing that a run with these settings evaluates with."""
-    spec = declared_spec(config.model)
-    return Preprocessing(mean=spec.mean, std=spec.std).with_settings(config.data)
+    return declared_spec(config.model).preprocessing.with_settings(config.data)
 
 
 def with_backbone(config: Config, spec: BackboneSpec) -> Config:

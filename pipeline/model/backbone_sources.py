@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from pipeline.config import TIMM, Architecture, Config, DataConfig, ModelConfig
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.images.value_range import ValueRange, parse_value_range
 from pipeline.data.seeds import seed_for
 from pipeline.errors import UsageError, did_you_mean
@@ -43,6 +44,10 @@ class BackboneSource:
     """The run that makes it, if any."""
     licence: str | None = None
     """The licence that timm's weights or a timm folder declare, if any."""
+
+    def preprocessing(self) -> Preprocessing:
+        """Returns the steps that the weights carry. Its run must have finished."""
+        return self.spec.preprocessing.with_range(self.stored_range())
 
     def stored_range(self) -> ValueRange | None:
         """Returns the value range that it was trained with, if any. Its run must have finished."""

@@ -1,12 +1,13 @@
 """Loads what a finished run has trained: its backbone, or its whole model with the tokenizer."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.config import ModelConfig
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.errors import UsageError
-from pipeline.model.backbone import Backbone
+from pipeline.model.backbone import Backbone, BackboneSpec
 from pipeline.model.backbone_sources import finished_backbone
 from pipeline.model.formats.native import load_model
 from pipeline.model.objectives.base import Objective
@@ -23,6 +24,15 @@ class TrainedModel:
     model: Objective
     config: ModelConfig
     tokenizer: Tokenizer
+    preprocessing: Preprocessing
+
+
+def validated_preprocessing(run: RunFolder, spec: BackboneSpec) -> Preprocessing:
+    """Returns the steps that a run validated its head with. `spec` is its backbone's."""
+    record = require_record(run)
+    size, crop = record.settings["data.image_size"], record.settings["data.eval_crop"]
+    steps = replace(spec.preprocessing, image_size=size, crop=crop)
+    return steps.with_range(record.about.get("value_range"))
 
 
 def load_run_backbone(run: RunFolder) -> Backbone:
@@ -55,4 +65,5 @@ def load_run_model(run: RunFolder) -> TrainedModel:
     model, config = load_model(run.model)
     if note := run.early_model_message():
         log.warning(note)
-    return TrainedModel(model, config, Tokenizer(run.tokenizer.read_bytes()))
+    preprocessing = validated_preprocessing(run, model.backbone.spec)
+    return TrainedModel(model, config, Tokenizer(run.tokenizer.read_bytes()), preprocessing)

@@ -16,10 +16,10 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config import DataConfig
-from pipeline.data.images.centre_crop import centre_crop
 from pipeline.data.images.jpeg_crop import Box
 from pipeline.data.images.preprocessing import IMAGENET_MEAN as IMAGENET_MEAN
 from pipeline.data.images.preprocessing import IMAGENET_STD as IMAGENET_STD
+from pipeline.data.images.preprocessing import Preprocessing
 
 BRIGHTNESS = CONTRAST = SATURATION = 0.4
 HUE = 0.1
@@ -74,9 +74,9 @@ def random_view(image: Image.Image, data: DataConfig, random: np.random.Generato
     return drawn.view(np.array(image.crop(drawn.box)), data.image_size)
 
 
-def centre_view(image: Image.Image, data: DataConfig, whole_pixels: bool = False) -> View:
-    """Returns the evaluation view: a resized centre crop, as `centre_crop` makes it."""
-    return View(np.asarray(centre_crop(image, data.image_size, data.eval_crop, whole_pixels)))
+def centre_view(image: Image.Image, data: DataConfig, whole_pixels: bool = True) -> View:
+    """Returns the evaluation view."""
+    return View(Preprocessing().with_settings(data).centre_crop(image))
 
 
 def random_box(width: int, height: int, min_area: float, random: np.random.Generator) -> Box:

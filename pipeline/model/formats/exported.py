@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.config import DataConfig
 from pipeline.errors import PipelineError
 from pipeline.model.backbone import Backbone
 from pipeline.model.classifier import Classifier
@@ -29,19 +28,7 @@ def backbone_of(model: Exportable) -> Backbone:
 def preprocessing_of(model: Exportable) -> dict[str, Any]:
     """Returns how evaluation turns an image into the model's input, and pools its features."""
     backbone = backbone_of(model)
-    spec = backbone.spec
-    return {
-        "channels": "RGB",
-        "image_size": spec.image_size,
-        "crop": spec.crop or DataConfig.eval_crop,
-        # A classifier must repeat its run's scores. A backbone must suit timm's own transform.
-        "whole_pixels": not isinstance(model, Classifier),
-        "interpolation": "bilinear",
-        "mean": list(spec.mean),
-        "std": list(spec.std),
-        "value_range": list(spec.value_range) or None,
-        "pooling": backbone.pooling,
-    }
+    return {"channels": "RGB", **backbone.preprocessing.to_json(), "pooling": backbone.pooling}
 
 
 def random_input(model: Exportable, count: int) -> Tensor:
