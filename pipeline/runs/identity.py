@@ -26,8 +26,8 @@ from pipeline.recipes.keys import (
     settings_of,
 )
 from pipeline.recipes.resolve import as_recipe
-from pipeline.runs.folder import Result, RunFolder, RunRecord, run_identity
 from pipeline.runs.longer import advice_for_longer
+from pipeline.runs.run import Result, Run, RunRecord, run_identity
 
 CHANGES = "device_batch_changes"
 """The key in a record's `about` that lists the `step`, `from` and `to` of each change."""
@@ -87,9 +87,16 @@ class Experiment:
         return f"{self.task}-{self.recipe}-{self.identity[:8]}"
 
 
-def finished_result(
-    experiment: Experiment, run: RunFolder, *, local: bool = False
-) -> Result | None:
+def start_inputs(start: Run | None) -> dict[str, str]:
+    """Returns a further input for a run that starts from one whose inputs cannot be compared.
+
+    Two such runs on different images may have one identity, so the uid tells them apart.
+    """
+    record = start.record() if start else None
+    return {"start_uid": record.uid} if record and not record.hashes_images else {}
+
+
+def finished_result(experiment: Experiment, run: Run, *, local: bool = False) -> Result | None:
     """Returns the run's result if it has finished, else None.
 
     Raises UsageError if the name belongs to another experiment. `local` is for the commands that
@@ -97,6 +104,12 @@ def finished_result(
     """
     record = run.record()
     if record and record.identity != experiment.identity:
+        if not record.hashes_images:
+            raise UsageError(
+                f'Run "{run.name}" exists, and has no record of its images\' bytes, so it cannot '
+                "be compared with this command. It still works as a backbone and in reports. Use "
+                f"another --name, or first run `virtex delete run {run.name}`."
+            )
         raise UsageError(
             f'Run "{run.name}" exists with another config: '
             f"{_describe_differences(record, experiment)}. "
@@ -106,7 +119,7 @@ def finished_result(
 
 
 def write_run_record(
-    experiment: Experiment, run: RunFolder, steps: int, about: dict[str, Any], step: int = 0
+    experiment: Experiment, run: Run, steps: int, about: dict[str, Any], step: int = 0
 ) -> RunRecord:
     """Writes `config.yaml` and `run.json` for a start at `step`, and returns the record.
 
@@ -153,7 +166,7 @@ def _device_batch_changes(
     return changes if size == before else [*changes, {"step": step, "from": before, "to": size}]
 
 
-def _advice(record: RunRecord, experiment: Experiment, run: RunFolder, local: bool) -> str:
+def _advice(record: RunRecord, experiment: Experiment, run: Run, local: bool) -> str:
     """Returns what to do when an experiment differs from the stored run of its name."""
     changed = set(_changed_settings(record, experiment))
     is_same_work = (record.task, record.inputs) == (experiment.task, experiment.inputs)

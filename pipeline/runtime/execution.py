@@ -22,10 +22,10 @@ from pipeline.errors import (
     without_secrets,
 )
 from pipeline.io.storage import Location
-from pipeline.runs.device_batch import log_device_batch_changes, with_first_device_batch
 from pipeline.runs.folder import Result, RunFolder
 from pipeline.runs.identity import Experiment, finished_result, write_run_record
 from pipeline.runs.lease import lease
+from pipeline.runs.locate import locate_run, log_device_batch_changes
 from pipeline.runtime.compute import Compute, LocalCompute, Placement, PreparedRun, ResizeError
 from pipeline.runtime.limits import raised_file_limit
 from pipeline.runtime.process import owns_process
@@ -55,7 +55,7 @@ def execute_run(
     `prepare` builds the workers' function for a placement. `reads` are the inputs, beside the
     storage, that every node must be able to read.
     """
-    experiment = with_first_device_batch(experiment, run.storage, run)
+    experiment, run = locate_run(experiment, run.storage, run)
     if result := finished_result(experiment, run, local=isinstance(compute, LocalCompute)):
         log.info('Run "%s" has already finished. This is its stored result.', run.name)
         log_device_batch_changes(run)
