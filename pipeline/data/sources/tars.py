@@ -2,16 +2,27 @@
 
 import fnmatch
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import partial
 from itertools import islice, takewhile
+from pathlib import Path
+from typing import IO
 
 from braceexpand import braceexpand
 
+from pipeline.data.image_set import Entry, PackedImage, Reject, Sample
+from pipeline.data.images.decoding import BadImageError, require_file_size
+from pipeline.data.shards.unpacking import UnpackingError, is_gzipped, local_copy, unpack
+from pipeline.data.sources import listing
 from pipeline.data.sources.files import read_in_order
 from pipeline.data.sources.listing import TarListing, TarSplit
 from pipeline.data.sources.paths import is_junk_file
+from pipeline.data.sources.tar_members import Member as Member
+from pipeline.data.sources.tar_members import damaged_tar_error, tar_samples
 from pipeline.errors import UsageError, shortened_list, without_secrets
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors
@@ -137,3 +148,74 @@ def _file_version(tar: Location) -> list[object]:
     modified = about.get("mtime") or about.get("last_modified") or 0
     seconds = modified.timestamp() if isinstance(modified, datetime) else modified
     return [about["size"], etag or int(seconds)]
+
+
+def converted(entries: list[listing.Entry]) -> list[Entry]:
+    """Returns a listing's entries as those of an image set."""
+    return [(Sample if isinstance(e, listing.Sample) else Reject)(**asdict(e)) for e in entries]
+
+
+@dataclass(frozen=True)
+class OpenTar:
+    """A tar on this node's disk, with its samples."""
+
+    path: Path
+    """The unpacked tar."""
+    gzipped: bool
+    file: IO[bytes]
+    samples: list[tuple[Member | None, list[Entry]]]
+    """Each image with the entries about it. None stands for a caption that has no image."""
+
+    def read(self, image: Member, name: str) -> bytes | Reject:
+        """Returns an image's bytes, or a reject of that name if the file is too large."""
+        try:
+            require_file_size(image.size)
+        except BadImageError as error:
+            return Reject(name, str(error))
+        return image.read(self.file)
+
+
+@dataclass(frozen=True)
+class Tar:
+    """A WebDataset tar that another tool wrote."""
+
+    file: Location
+    label: str
+    """The tar's name in its source. The samples' names start with it."""
+    caption_fields: tuple[str, ...]
+
+    @contextmanager
+    def open(self) -> Iterator[OpenTar]:
+        """Opens the tar, downloading and unpacking it if needed, and lists its samples."""
+        with unpacked(self.file) as (path, gzipped), path.open("rb") as file:
+            samples = tar_samples(file, self.file, self.label, self.caption_fields)
+            yield OpenTar(path, gzipped, file, [(m, converted(e)) for m, e in samples])
+
+    def images(self) -> Iterator[PackedImage]:
+        """Yields each image of the tar with its entries."""
+        with self.open() as tar:
+            for position, (image, entries) in enumerate(tar.samples):
+                content = tar.read(image, entries[0].source) if image else None
+                if isinstance(content, Reject):
+                    yield PackedImage(position, "", None, [content])
+                else:
+                    yield PackedImage(position, "", content, entries)
+
+
+@contextmanager
+def unpacked(tar: Location) -> Iterator[tuple[Path, bool]]:
+    """Yields a local path of the unpacked tar, and whether the tar is gzipped."""
+    with ExitStack() as stack:
+        try:
+            path = stack.enter_context(local_copy(tar))
+            if gzipped := is_gzipped(path):
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                unpack(path, path := scratch / "unpacked.tar")
+        except UnpackingError as error:
+            raise damaged_tar_error(tar, str(error)) from error
+        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            raise UsageError(
+                f"Cannot read {tar}: {error.strerror or error}. Check its permissions, or "
+                "leave it out."
+            ) from error
+        yield path, gzipped
