@@ -1,6 +1,5 @@
 """Writes api-reference.md from the signatures and docstrings of the public API: `make docs`."""
 
-import ast
 import inspect
 import re
 import textwrap
@@ -22,18 +21,16 @@ help(api.pretrain)
 ```
 
 `make docs` generates this page from the code. A keyword means the same as the
-[command's flag](commands.md) of that name. `PathOrUrl` is a string or a `Path`. `Given` is one of
-those or a Pillow image. `Result` is a dict, and `UserSettings` is a dict of [settings](config.md).
+[command's flag](commands.md) of that name. A path may be a string or a `Path`. `settings` is a dict
+of [settings](config.md).
 """
 
 
 def signature(function: Any) -> str:
-    """Returns the function's signature as the source writes it, without decorators."""
-    source = textwrap.dedent(inspect.getsource(function))
-    (definition,) = ast.parse(source).body
-    assert isinstance(definition, ast.FunctionDef)
-    lines = source.splitlines()[definition.lineno - 1 : definition.body[0].lineno - 1]
-    return "\n".join(lines).removesuffix(":")
+    """Returns the function's name and parameters, without their types."""
+    declared = inspect.signature(function).parameters.values()
+    plain = inspect.Signature([each.replace(annotation=each.empty) for each in declared])
+    return textwrap.fill(f"def {function.__name__}{plain}", 96, subsequent_indent="    ")
 
 
 def section(name: str, member: Any) -> str:

@@ -13,26 +13,44 @@ raises its base class, `PipelineError`. An interrupt saves a checkpoint and rais
 `KeyboardInterrupt`. Repeating a call resumes it, or returns its stored result.
 """
 
+# The command line is made from these signatures, and its help from each docstring's first line.
 # Each function imports its command when it is called, because torch and Ray take seconds.
-
-from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-from pipeline.config import CaptionConfig, TrackingConfig
+from pipeline.config import Architecture, CaptionConfig, TrackingConfig
 from pipeline.errors import DamagedError, PipelineError, UsageError
 from pipeline.io.storage import Location, storage_root
 from pipeline.recipes.keys import EMBED, IMPORT, PRETRAIN
 from pipeline.report.annotation import AnnotationHours
 from pipeline.runtime import arguments
 from pipeline.runtime.arguments import (
-    CAPTION_BATCH_SIZE,
-    INFERENCE_BATCH_SIZE,
+    DATASETS,
+    Arg,
+    AttentionFolder,
+    Backbone,
+    BatchSize,
+    Beam,
+    Dataset,
+    ImageFolder,
+    Images,
+    LengthPenalty,
+    Local,
+    NewRunName,
+    Overrides,
     PathOrUrl,
-    UserSettings,
+    PixelRange,
+    PretrainingRun,
+    RecipeName,
+    RunName,
+    Sources,
+    Storage,
+    Yes,
+    as_list,
+    location,
 )
 from pipeline.runtime.calls import api_call, exclusive_api_call
 from pipeline.task_table import TRANSFER_TASKS
@@ -83,20 +101,34 @@ _SHARED_WITH_FEW_SHOT = (
 
 @exclusive_api_call
 def adapt(
-    source: PathOrUrl | Sequence[PathOrUrl],
+    source: Sources,
     *more_sources: PathOrUrl,
-    images: PathOrUrl | None = None,
-    backbone: PathOrUrl | None = None,
-    labels: PathOrUrl | None = None,
-    name: str | None = None,
-    settings: UserSettings | None = None,
-    local: bool = False,
-    storage: PathOrUrl | None = None,
+    images: ImageFolder = None,
+    backbone: Annotated[
+        PathOrUrl | None,
+        Arg(
+            "",
+            "the weights to improve: timm:NAME, a timm folder, a weights file or a run's name "
+            "(default: DINOv2 ViT-S/14)",
+        ),
+    ] = None,
+    labels: Annotated[
+        PathOrUrl | None,
+        Arg(
+            "ROOT",
+            "class folders or a table of labels, to measure 5-shot accuracy before and after. "
+            "Training does not use them",
+        ),
+    ] = None,
+    name: NewRunName = None,
+    settings: Overrides = None,
+    local: Local = False,
+    storage: Storage = None,
 ) -> Result:
-    """Shards captioned images, and adapts a pretrained `backbone` to them with the recipe "adapt".
+    """Improves a pretrained backbone on your captioned images, and compares it with the download.
 
-    `source` and `images` are those of `shard`. Returns what `pretrain` does. Its `metrics` have
-    `search_recall` and `start_search_recall` and, given the labelled images `labels`, the few-shot
+    It shards the images, and trains with the recipe "adapt". Returns what `pretrain` does. Its
+    `metrics` have `search_recall` and `start_search_recall` and, given `labels`, the few-shot
     scores `top1` and `start_top1`.
     """
     given = arguments.overrides(settings) | (
@@ -110,9 +142,9 @@ def adapt(
     from pipeline.pretrain.adapt import adapt
 
     return adapt(
-        [os.fspath(each) for each in (*arguments.as_list(source), *more_sources)],
-        arguments.location(images),
-        arguments.location(labels),
+        [os.fspath(each) for each in (*as_list(source), *more_sources)],
+        location(images),
+        location(labels),
         config,
         few_shot,
         storage_root(storage),
@@ -123,47 +155,79 @@ def adapt(
 
 @exclusive_api_call
 def shard(
-    source: PathOrUrl | Sequence[PathOrUrl],
+    source: Sources,
     *more_sources: PathOrUrl,
-    name: str,
-    images: PathOrUrl | None = None,
-    split: str | None = None,
-    only: PathOrUrl | None = None,
-    image_column: str | None = None,
-    caption_column: str | Sequence[str] = (),
-    split_column: str | None = None,
-    extend: str | None = None,
-    size: int | None = None,
-    shard_size: int = 1000,
-    value_range: Sequence[float] | None = None,
-    max_rejected: float = 0.05,
-    min_caption_length: int | None = None,
-    max_caption_length: int | None = None,
-    min_side: int | None = None,
-    drop_duplicates: bool = False,
-    local: bool = False,
-    storage: PathOrUrl | None = None,
+    name: Annotated[str, Arg("DATASET", "the dataset's name")],
+    images: ImageFolder = None,
+    split: Annotated[
+        str | None,
+        Arg(
+            "NAME",
+            "the split to store the images in (default: train). If the source has several splits, "
+            "only this one is read",
+        ),
+    ] = None,
+    only: Annotated[
+        PathOrUrl | None, Arg("LIST_FILE", "use only the images that this file lists, one per line")
+    ] = None,
+    image_column: Annotated[
+        str | None, Arg("NAME", "the table's column that has the images' file names")
+    ] = None,
+    caption_column: Annotated[
+        str | Sequence[str],
+        Arg("NAME", "the table's columns or tars' JSON fields with captions", several="repeat"),
+    ] = (),
+    split_column: Annotated[
+        str | None, Arg("NAME", "the table's column that gives each image's split")
+    ] = None,
+    extend: Annotated[
+        str | None, Arg("DATASET", "an existing dataset to include, without copying its shards")
+    ] = None,
+    size: Annotated[
+        int | None,
+        Arg(
+            "PIXELS", "shrink larger images to this short side (default: keep the files)", least=32
+        ),
+    ] = None,
+    shard_size: Annotated[int, Arg("N", "the number of images per tar", least=1)] = 1000,
+    value_range: PixelRange = None,
+    max_rejected: Annotated[
+        float,
+        Arg("SHARE", "fail if a split's rejects are more than this share, and more than 20", 0, 1),
+    ] = 0.05,
+    min_caption_length: Annotated[
+        int | None, Arg("CHARACTERS", "drop captions that are shorter than this", least=1)
+    ] = None,
+    max_caption_length: Annotated[
+        int | None, Arg("CHARACTERS", "drop captions that are longer than this", least=1)
+    ] = None,
+    min_side: Annotated[
+        int | None, Arg("PIXELS", "drop images whose short side is below this", least=1)
+    ] = None,
+    drop_duplicates: Annotated[
+        bool, Arg("", "keep one copy of identical image files, and drop its repeated captions")
+    ] = False,
+    local: Local = False,
+    storage: Storage = None,
 ) -> Result:
-    """Packs captioned images into the dataset `name`, as shuffled, indexed WebDataset tars.
+    """Packs captioned images into shuffled, indexed WebDataset tars.
 
-    docs/inputs.md describes the kinds of `source` and the other keywords. Returns `name`,
-    `location` and `splits`, with the counts of images, captions, shards and rejects of each.
+    Returns `name`, `location` and `splits`, with the counts of images, captions, shards and rejects
+    of each.
     """
     from pipeline.shard import make_filters, make_options, shard
 
     filters = make_filters(min_caption_length, max_caption_length, min_side, drop_duplicates)
     return shard(
-        [os.fspath(each) for each in (*arguments.as_list(source), *more_sources)],
+        [os.fspath(each) for each in (*as_list(source), *more_sources)],
         name,
         storage_root(storage),
-        make_options(
-            shard_size, size, max_rejected, filters, arguments.location(only), value_range
-        ),
+        make_options(shard_size, size, max_rejected, filters, location(only), value_range),
         arguments.compute(local),
-        images=arguments.location(images),
+        images=location(images),
         split=split,
         image_column=image_column,
-        caption_columns=arguments.as_list(caption_column),
+        caption_columns=as_list(caption_column),
         split_column=split_column,
         extend=extend,
     )
@@ -171,18 +235,19 @@ def shard(
 
 @api_call
 def inspect(
-    dataset: str,
+    dataset: Annotated[str, DATASETS],
     *,
-    recipe: PathOrUrl = "adapt",
-    out: PathOrUrl = ".",
-    settings: UserSettings | None = None,
-    storage: PathOrUrl | None = None,
+    recipe: Annotated[
+        PathOrUrl, Arg("", "the recipe whose augmentation and tokenizer are shown")
+    ] = "adapt",
+    out: Annotated[PathOrUrl, Arg("DIR", "the folder for the page, inspect-DATASET.html")] = ".",
+    settings: Overrides = None,
+    storage: Storage = None,
 ) -> Result:
-    """Describes a dataset as the recipe would train on it, and writes a page into `out`.
+    """Summarises a dataset, and writes a page that shows samples as the model will see them.
 
-    `dataset` is a name given to `shard`, or several with weights, as "coco:3,web:1". It reads a
-    bounded sample. Returns the page as `html`, the statistics of the `datasets`, the `overlap`
-    between splits, the `samples` with their tokens, and `warnings`.
+    It reads a bounded sample. Returns the page as `html`, the statistics of the `datasets`, the
+    `overlap` between splits, the `samples` with their tokens, and `warnings`.
     """
     built_in, config = arguments.config(recipe, arguments.overrides(settings, dataset), PRETRAIN)
     from pipeline.inspection import inspect
@@ -193,21 +258,21 @@ def inspect(
 @exclusive_api_call
 def pretrain(
     *,
-    data: str | None = None,
-    name: str | None = None,
-    recipe: PathOrUrl = "demo",
-    settings: UserSettings | None = None,
-    local: bool = False,
-    storage: PathOrUrl | None = None,
-    plan: bool = False,
+    data: Annotated[str | None, DATASETS] = None,
+    name: NewRunName = None,
+    recipe: RecipeName = "demo",
+    settings: Overrides = None,
+    local: Local = False,
+    storage: Storage = None,
+    plan: Annotated[
+        bool, Arg("", "check everything and predict the time, memory and storage, but store no run")
+    ] = False,
 ) -> Result:
-    """Trains a backbone by captioning, or resumes the run.
+    """Trains a backbone by captioning.
 
-    `data` is a name given to `shard`, or several with weights, as "coco:3,web:1". Returns the
-    run's `name`, its last `step`, its `metrics` and the file of its `backbone`.
-
-    With `plan` it checks everything and times a few steps, but stores no run. It then returns
-    `steps`, `images_per_second`, `seconds`, `memory_bytes` and `storage_bytes`: see docs/plan.md.
+    Returns the run's `name`, its last `step`, its `metrics` and the file of its `backbone`. With
+    `plan` it times a few steps, and returns `steps`, `images_per_second`, `seconds`, `memory_bytes`
+    and `storage_bytes`: see docs/plan.md.
     """
     began = time.monotonic()
     built_in, config = arguments.config(recipe, arguments.overrides(settings, data), PRETRAIN)
@@ -223,22 +288,26 @@ def pretrain(
 
 @exclusive_api_call
 def transfer(
-    task: str,
+    task: Annotated[str, Arg("TASK", "the downstream task", choices=tuple(TRANSFER_TASKS))],
     *,
-    backbone: PathOrUrl,
-    data: PathOrUrl,
-    name: str | None = None,
-    recipe: PathOrUrl = "demo",
-    settings: UserSettings | None = None,
-    local: bool = False,
-    storage: PathOrUrl | None = None,
+    backbone: Backbone,
+    data: Annotated[
+        PathOrUrl,
+        Arg(
+            "ROOT",
+            "the labelled dataset (see docs/own-tasks.md, docs/detection.md or docs/transfer.md)",
+        ),
+    ],
+    name: NewRunName = None,
+    recipe: RecipeName = "demo",
+    settings: Overrides = None,
+    local: Local = False,
+    storage: Storage = None,
 ) -> Result:
-    """Measures a backbone on a downstream task, such as "few-shot", "detect" or "voc07".
+    """Measures a backbone on a downstream task.
 
-    `backbone` is a run's name, "timm:NAME", a timm folder, a weights file, "random" or "imagenet".
-    `data` is the labelled dataset. Returns the run's `name` and its `metrics`.
+    Returns the run's `name` and its `metrics`.
     """
-    task = arguments.choice("task", task, TRANSFER_TASKS)
     built_in, config = arguments.config(recipe, arguments.overrides(settings), task)
     from pipeline.tasks.command import transfer
 
@@ -248,19 +317,24 @@ def transfer(
 
 @exclusive_api_call
 def sweep(
-    sweep: PathOrUrl,
+    sweep: Annotated[
+        PathOrUrl, Arg("", "objective, backbone, width, depth, data-efficiency, or a YAML file")
+    ],
     *,
-    data: str | None = None,
-    name: str | None = None,
-    recipe: PathOrUrl = "demo",
-    settings: UserSettings | None = None,
-    local: bool = False,
-    storage: PathOrUrl | None = None,
+    data: Annotated[str | None, DATASETS] = None,
+    name: Annotated[
+        str | None,
+        Arg("", "the sweep's name (default: made from SWEEP, the recipe and a hash of the trials)"),
+    ] = None,
+    recipe: RecipeName = "demo",
+    settings: Overrides = None,
+    local: Local = False,
+    storage: Storage = None,
 ) -> Result:
-    """Runs an ablation: trials side by side, each with its linear probes.
+    """Runs an ablation: several pretraining trials in parallel, each scored by linear probes.
 
-    `sweep` is a built-in one, such as "depth", or a YAML file. Returns `name`, `trials` and the
-    number that `failed`. A failed trial raises nothing: its entry has the `error`.
+    Returns `name`, `trials` and the number that `failed`. A failed trial raises nothing: its entry
+    has the `error`.
     """
     from pipeline.recipes.files import read_recipe
     from pipeline.recipes.sweeps import read_sweep
@@ -282,16 +356,18 @@ def sweep(
 @exclusive_api_call
 def run(
     *,
-    name: str | None = None,
-    recipe: PathOrUrl = "demo",
-    settings: UserSettings | None = None,
-    plan: bool = False,
-    local: bool = False,
-    storage: PathOrUrl | None = None,
+    name: Annotated[
+        str | None, Arg("", "the study's name in `virtex status`. A name may be used again")
+    ] = None,
+    recipe: RecipeName = "demo",
+    settings: Overrides = None,
+    plan: Annotated[bool, Arg("", "check the inputs and list the stages, but run nothing")] = False,
+    local: Local = False,
+    storage: Storage = None,
 ) -> Result:
     """Runs a whole study: sharding, pretraining, transfer tasks, baselines and the report.
 
-    With `plan` it only checks the inputs and lists the stages. Returns `name`, `stages`, `report`
+    It runs only the stages that are unfinished or have changed. Returns `name`, `stages`, `report`
     and the number that `failed`. A failed stage raises nothing: its entry has the `error`.
     """
     layered = arguments.recipe_with(recipe, arguments.overrides(settings))
@@ -303,102 +379,137 @@ def run(
 
 @api_call
 def caption(
-    run: str,
-    images: Given | Iterable[Given] = (),
-    *more_images: Given,
-    data: str | None = None,
-    split: str | None = None,
-    limit: int | None = None,
-    beam: int = CaptionConfig.beam,
-    length_penalty: float = 0.0,
-    batch_size: int = CAPTION_BATCH_SIZE,
-    attention: PathOrUrl | None = None,
-    out: PathOrUrl | None = None,
-    format: str | None = None,
-    ids: PathOrUrl | None = None,
-    value_range: Sequence[float] | None = None,
-    storage: PathOrUrl | None = None,
+    run: PretrainingRun,
+    images: Images = (),
+    *more_images: "Given",
+    data: Dataset = None,
+    split: Annotated[
+        str | None, Arg("NAME", "the split of --data (default: val, or the dataset's only split)")
+    ] = None,
+    limit: Annotated[int | None, Arg("N", "caption only the first N images", least=1)] = None,
+    beam: Beam = CaptionConfig.beam,
+    length_penalty: LengthPenalty = 0.0,
+    batch_size: BatchSize = 16,
+    attention: AttentionFolder = None,
+    out: Annotated[PathOrUrl | None, Arg("FILE", "write the captions to this file")] = None,
+    format: Annotated[
+        str | None,
+        Arg(
+            "",
+            "the output format; coco is COCO's results format (default: coco if --out ends in "
+            ".json, otherwise text)",
+            choices=("text", "json", "coco"),
+        ),
+    ] = None,
+    ids: Annotated[
+        PathOrUrl | None,
+        Arg(
+            "ANNOTATIONS.json",
+            "take image ids from this COCO file (default: the dataset's, or from the file names)",
+        ),
+    ] = None,
+    value_range: PixelRange = None,
+    storage: Storage = None,
 ) -> Result:
-    """Captions files, folders, URLs or Pillow images, or a `split` of the dataset `data`.
+    """Captions images with a run's model, and optionally draws attention maps.
 
-    `out` is a file for the captions in `format` ("text", "json" or "coco"), and `attention` is a
-    folder for attention maps. Returns `captions`, each with `image`, `caption` and `log_prob`, and
-    the images that were `unreadable`.
+    `images` may also be Pillow images. Returns `captions`, each with `image`, `caption` and
+    `log_prob`, and the images that were `unreadable`.
     """
     from pipeline.inference.caption import caption, make_request
 
-    folder, ids_file = arguments.location(attention), arguments.location(ids)
+    folder, ids_file = location(attention), location(ids)
     return caption(
         run,
         storage_root(storage),
         make_request(beam, length_penalty, batch_size, folder, ids_file, value_range),
-        [*arguments.as_list(images), *more_images],
+        [*as_list(images), *more_images],
         dataset=data,
         split=split,
         limit=limit,
-        out=arguments.location(out),
+        out=location(out),
         file_format=format,
     )
 
 
 @api_call
 def predict(
-    run: str,
-    images: Given | Iterable[Given] = (),
-    *more_images: Given,
-    labels: PathOrUrl | Sequence[str] = (),
-    out: PathOrUrl | None = None,
-    format: str | None = None,
-    draw: PathOrUrl | None = None,
-    min_score: float | None = None,
-    ids: PathOrUrl | None = None,
-    batch_size: int | None = None,
-    value_range: Sequence[float] | None = None,
-    storage: PathOrUrl | None = None,
+    run: Annotated[str, Arg("", "a transfer run or, with --labels, a pretraining run")],
+    images: Images = (),
+    *more_images: "Given",
+    labels: Annotated[
+        PathOrUrl | Sequence[str],
+        Arg(
+            "LABEL", "classify zero-shot with these labels, or those in one text file", several="+"
+        ),
+    ] = (),
+    out: Annotated[PathOrUrl | None, Arg("FILE", "write the predictions to this file")] = None,
+    format: Annotated[
+        str | None,
+        Arg(
+            "",
+            "the format of --out; coco is COCO's results format (default: from the file's suffix)",
+            choices=("json", "csv", "coco"),
+        ),
+    ] = None,
+    draw: Annotated[
+        PathOrUrl | None,
+        Arg("DIR", "write the images to this folder, with their predictions drawn"),
+    ] = None,
+    min_score: Annotated[
+        float | None, Arg("S", "leave out detected objects that score below this", 0, 1)
+    ] = None,
+    ids: Annotated[
+        PathOrUrl | None, Arg("ANNOTATIONS.json", "for --format coco, take the ids from this file")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Arg("N", "images per forward pass (default: depends on the model)", 1, 1024)
+    ] = None,
+    value_range: PixelRange = None,
+    storage: Storage = None,
 ) -> Result:
-    """Runs a finished classifier or detector on files, folders, URLs or Pillow images.
+    """Runs a trained classifier or detector on images, or classifies them zero-shot.
 
-    With `labels`, a pretraining run classifies zero-shot. `out` is a file for the predictions in
-    `format` ("json", "csv" or "coco"), and `draw` is a folder for pictures of them. Returns the
-    `predictions`, each with `image` and either `label` and `score` or `objects`, and the images
-    that were `unreadable`.
+    `images` may also be Pillow images. Returns the `predictions`, each with `image` and either
+    `label` and `score` or `objects`, and the images that were `unreadable`.
     """
     from pipeline.inference.predict import predict
 
     return predict(
         run,
         storage_root(storage),
-        [*arguments.as_list(images), *more_images],
-        labels=[str(each) for each in arguments.as_list(labels)],
-        out=arguments.location(out),
+        [*as_list(images), *more_images],
+        labels=[str(each) for each in as_list(labels)],
+        out=location(out),
         file_format=format,
-        draw=arguments.location(draw),
-        min_score=None if min_score is None else arguments.number("min_score", min_score, 0, 1),
-        ids=arguments.location(ids),
-        batch_size=arguments.optional_whole_number("batch_size", batch_size, 1),
+        draw=location(draw),
+        min_score=min_score,
+        ids=location(ids),
+        batch_size=batch_size,
         value_range=arguments.value_range(value_range),
     )
 
 
 @exclusive_api_call
 def embed(
-    backbone: PathOrUrl,
-    images: Given | Iterable[Given] = (),
-    *more_images: Given,
-    out: PathOrUrl,
-    data: str | None = None,
-    split: str | None = None,
-    joint: bool = False,
-    batch_size: int = INFERENCE_BATCH_SIZE,
-    settings: UserSettings | None = None,
-    local: bool = False,
-    storage: PathOrUrl | None = None,
+    backbone: Backbone,
+    images: Images = (),
+    *more_images: "Given",
+    out: Annotated[PathOrUrl, Arg("FILE.parquet", "the file to write: a path or a URL")],
+    data: Dataset = None,
+    split: Annotated[str | None, Arg("NAME", "the split of --data")] = None,
+    joint: Annotated[
+        bool, Arg("", "embed into the run's joint image and text space, for `virtex search`")
+    ] = False,
+    batch_size: BatchSize = 32,
+    settings: Overrides = None,
+    local: Local = False,
+    storage: Storage = None,
 ) -> Result:
-    """Writes the features of images, or of a `split` of the dataset `data`, to a Parquet file.
+    """Writes a backbone's features of images, or of a dataset, to a Parquet file.
 
-    `joint` embeds into the space that a run with a contrastive loss shares with text, for `search`.
-    A dataset is embedded on the Ray cluster unless `local` is set. Returns the number of `images`,
-    the `dimensions`, and the images that were `unreadable`.
+    `images` may also be Pillow images. Only a dataset is embedded on the Ray cluster. Returns the
+    number of `images`, the `dimensions`, and the images that were `unreadable`.
     """
     overrides = arguments.overrides(settings)
     _, config = arguments.config("paper", overrides, EMBED)
@@ -407,34 +518,43 @@ def embed(
     return embed(
         os.fspath(backbone),
         storage_root(storage),
-        [*arguments.as_list(images), *more_images],
+        [*as_list(images), *more_images],
         Location.parse(out),
         config,
         given_keys=set(overrides),
         dataset=data,
         split=split,
         joint=joint,
-        batch_size=arguments.whole_number("batch_size", batch_size, 1),
+        batch_size=batch_size,
         compute=arguments.compute(local or not data),
     )
 
 
 @api_call
 def search(
-    run: str,
-    text: str,
-    images: Given | Iterable[Given] = (),
-    *more_images: Given,
-    top: int = 10,
-    html: PathOrUrl | None = None,
-    batch_size: int = INFERENCE_BATCH_SIZE,
-    value_range: Sequence[float] | None = None,
-    storage: PathOrUrl | None = None,
+    run: PretrainingRun,
+    text: Annotated[str, Arg("", "what to look for")],
+    images: Annotated[
+        Images,
+        Arg(
+            "IMAGE_OR_FOLDER_OR_PARQUET",
+            "image files, folders, or Parquet files written by `virtex embed --joint`",
+            several="*",
+        ),
+    ] = (),
+    *more_images: "Given",
+    top: Annotated[int, Arg("N", "the number of matches to return", least=1)] = 10,
+    html: Annotated[
+        PathOrUrl | None, Arg("FILE", "write an HTML page of the matches to this file")
+    ] = None,
+    batch_size: BatchSize = 32,
+    value_range: PixelRange = None,
+    storage: Storage = None,
 ) -> Result:
-    """Finds the images that match a text, among files, folders or files of `embed(joint=True)`.
+    """Finds the images that match a text.
 
-    `html` is a file for a page of the matches. Returns the `top` `matches`, best first, each with
-    `image` and `score`, and the images that were `unreadable`.
+    Returns the `matches`, best first, each with `image` and `score`, and the images that were
+    `unreadable`.
     """
     from pipeline.inference.search import search
 
@@ -442,26 +562,30 @@ def search(
         run,
         storage_root(storage),
         text,
-        [*arguments.as_list(images), *more_images],
-        top=arguments.whole_number("top", top, 1),
-        html=arguments.location(html),
-        batch_size=arguments.whole_number("batch_size", batch_size, 1),
+        [*as_list(images), *more_images],
+        top=top,
+        html=location(html),
+        batch_size=batch_size,
         value_range=arguments.value_range(value_range),
     )
 
 
 @api_call
 def score(
-    results: PathOrUrl,
-    references: PathOrUrl,
+    results: Annotated[PathOrUrl, Arg("RESULTS.json", "the captions, in COCO's results format")],
+    references: Annotated[
+        PathOrUrl, Arg("REFERENCES.json", "the reference captions, as COCO annotations")
+    ],
     *,
-    spice: bool = False,
-    storage: PathOrUrl | None = None,
+    spice: Annotated[
+        bool, Arg("", "also compute SPICE, which needs Java and CoreNLP's files")
+    ] = False,
+    storage: Storage = None,
 ) -> Result:
-    """Scores a COCO results file against COCO caption annotations: CIDEr, BLEU and ROUGE-L.
+    """Scores captions against references: CIDEr, BLEU, ROUGE-L and, on request, SPICE.
 
-    `spice` adds SPICE, which needs Java. `storage` is accepted, as by every command, and not used.
     Returns `metrics`, the number of `images`, and the ids that are `missing` or `unknown`.
+    `storage` is accepted, as by every command, and not used.
     """
     from pipeline.inference.score import score
 
@@ -470,22 +594,53 @@ def score(
 
 @api_call
 def export(
-    backbone: PathOrUrl,
-    out: PathOrUrl,
+    backbone: Backbone,
+    out: Annotated[
+        PathOrUrl,
+        Arg(
+            "",
+            "the path or URL to write: a folder for timm and mlflow, an .onnx file for onnx, "
+            ".pth or .safetensors for torchvision, and .pkl or .pth for detectron2",
+        ),
+    ],
     *,
-    format: str,
-    architecture: str | None = None,
-    part: str | None = None,
-    image_size: int | None = None,
-    storage: PathOrUrl | None = None,
+    format: Annotated[
+        str,
+        Arg(
+            "",
+            "the library to export for",
+            choices=("torchvision", "detectron2", "timm", "onnx", "mlflow"),
+        ),
+    ],
+    architecture: Annotated[
+        str | None,
+        Arg(
+            "NAME",
+            "the architecture, if BACKBONE is random or imagenet (default: resnet50)",
+            choices=get_args(Architecture),
+        ),
+    ] = None,
+    part: Annotated[
+        str | None,
+        Arg(
+            "",
+            "the part of a classification run to export (default: the classifier, if the format "
+            "can hold one)",
+            choices=("backbone", "classifier"),
+        ),
+    ] = None,
+    image_size: Annotated[
+        int | None,
+        Arg(
+            "N", "for timm, onnx and mlflow: the input's side (default: the model's own)", 32, 2048
+        ),
+    ] = None,
+    storage: Storage = None,
 ) -> Result:
-    """Writes a backbone or a classifier to `out`, in another library's format.
+    """Writes a backbone or a classifier for timm, ONNX, MLflow, torchvision or detectron2.
 
-    `format` is "timm", "onnx", "mlflow", "torchvision" or "detectron2". `part` chooses between a
-    classification run's "classifier" and its "backbone". `architecture` is for the backbones
-    "random" and "imagenet". `image_size` replaces the model's own. Returns where the `weights` and
-    the model `card` are, the `architecture`, the `preprocessing`, for MLflow the `model_uri`, and
-    for detectron2 the `config_lines` that the weights need.
+    Returns where the `weights` and the model `card` are, the `architecture`, the `preprocessing`,
+    for MLflow the `model_uri`, and for detectron2 the `config_lines` that the weights need.
     """
     from pipeline.export import export
 
@@ -497,61 +652,79 @@ def export(
 
 @api_call
 def import_run(
-    checkpoint: PathOrUrl,
+    checkpoint: Annotated[PathOrUrl, Arg("", "a .pth file, local or a URL")],
     *,
-    name: str,
-    tokenizer: PathOrUrl | None = None,
-    objective: str | None = None,
-    settings: UserSettings | None = None,
-    storage: PathOrUrl | None = None,
+    name: Annotated[str, Arg("RUN", "the new run's name")],
+    tokenizer: Annotated[
+        PathOrUrl | None,
+        Arg("FILE", "its SentencePiece .model file. Without it, the run is only a backbone"),
+    ] = None,
+    objective: Annotated[
+        str | None,
+        Arg(
+            "NAME",
+            "the checkpoint's objective, needed if its tensors do not show it: forward, "
+            "masked_lm, token_classification or multilabel",
+        ),
+    ] = None,
+    settings: Overrides = None,
+    storage: Storage = None,
 ) -> Result:
-    """Turns a checkpoint of the VirTex authors' code into the run `name` (`virtex import`).
+    """Imports a checkpoint from the VirTex authors' code as a run.
 
-    Without its SentencePiece `tokenizer`, the run serves as a backbone only. `objective` is needed
-    where the tensors do not show it. Returns `name`, `backbone` and the `settings` that were found.
+    The command is `virtex import`. Returns `name`, `backbone` and the `settings` that were found.
     """
     built_in, config = arguments.config("paper", arguments.overrides(settings), IMPORT)
     from pipeline.manage.import_run import import_run
 
-    file, pieces = Location.parse(checkpoint), arguments.location(tokenizer)
+    file, pieces = Location.parse(checkpoint), location(tokenizer)
     return import_run(built_in, config, file, storage_root(storage), name, pieces, objective)
+
+
+def _hours(annotation: str) -> Arg:
+    """Declares an estimate of the time that a kind of annotation takes."""
+    return Arg("H", f"estimated hours to annotate COCO train2017 with {annotation}", 1, 10**9)
 
 
 @api_call
 def report(
     *,
-    out: PathOrUrl,
-    runs: str | Sequence[str] = (),
-    experiment: str = TrackingConfig.experiment,
-    hours_one_caption: float = AnnotationHours.one_caption,
-    hours_five_captions: float = AnnotationHours.five_captions,
-    hours_labels: float = AnnotationHours.labels,
-    hours_masks: float = AnnotationHours.masks,
-    storage: PathOrUrl | None = None,
+    out: Annotated[PathOrUrl, Arg("DIR", "the folder or fsspec URL to write the report to")],
+    runs: Annotated[
+        str | Sequence[str],
+        Arg(
+            "NAME",
+            "report only these runs, sweeps or studies, and the runs that belong to them "
+            "(default: all)",
+            several="+",
+        ),
+    ] = (),
+    experiment: Annotated[
+        str, Arg("", "the MLflow experiment that gets a copy of the report")
+    ] = TrackingConfig.experiment,
+    hours_one_caption: Annotated[float, _hours("one caption")] = AnnotationHours.one_caption,
+    hours_five_captions: Annotated[float, _hours("five captions")] = AnnotationHours.five_captions,
+    hours_labels: Annotated[float, _hours("labels")] = AnnotationHours.labels,
+    hours_masks: Annotated[float, _hours("masks")] = AnnotationHours.masks,
+    storage: Storage = None,
 ) -> Result:
-    """Compares the stored runs, or those named in `runs`, in a report in the folder `out`.
+    """Compares the stored runs in a report, as HTML, Markdown and CSV.
 
-    The MLflow `experiment` gets a copy. The hours are estimates for annotating all of COCO
-    train2017. Returns the files `html`, `markdown` and `csv`, and the number of `runs`.
+    Returns the files `html`, `markdown` and `csv`, and the number of `runs`.
     """
     from pipeline.report.command import report
 
-    given = {
-        "one_caption": hours_one_caption,
-        "five_captions": hours_five_captions,
-        "labels": hours_labels,
-        "masks": hours_masks,
-    }
-    hours = AnnotationHours(
-        **{key: arguments.number(f"hours_{key}", value, 1, 10**9) for key, value in given.items()}
-    )
+    hours = AnnotationHours(hours_one_caption, hours_five_captions, hours_labels, hours_masks)
     store, folder = storage_root(storage), Location.parse(out)
-    return report(store, folder, experiment=experiment, hours=hours, runs=arguments.as_list(runs))
+    return report(store, folder, experiment=experiment, hours=hours, runs=as_list(runs))
 
 
 @api_call
-def status(*, storage: PathOrUrl | None = None) -> Result:
-    """Returns the stored `datasets`, `runs` and `studies`, with their status and size."""
+def status(*, storage: Storage = None) -> Result:
+    """Lists the stored datasets, runs and stages, with their progress and size.
+
+    Returns `datasets`, `runs` and `studies`.
+    """
     from pipeline.manage.status import status
 
     return status(storage_root(storage))
@@ -559,31 +732,30 @@ def status(*, storage: PathOrUrl | None = None) -> Result:
 
 @api_call
 def logs(
-    run: str,
+    run: RunName,
     *,
-    tail: int | None = None,
-    rank: int | None = None,
-    warnings: bool = False,
-    storage: PathOrUrl | None = None,
+    tail: Annotated[int | None, Arg("N", "keep only the last N entries", least=0)] = None,
+    rank: Annotated[int | None, Arg("N", "keep only the lines of this worker", least=0)] = None,
+    warnings: Annotated[bool, Arg("", "keep only warnings and errors")] = False,
+    storage: Storage = None,
 ) -> Result:
-    """Returns a run's log, from the driver and every worker, and its last `error` if it failed.
+    """Shows a run's log, from the driver and every worker, and why it failed.
 
-    The `lines` are in time order. Each has `time`, `source`, `rank`, `level` and `text`. `rank`
-    keeps one worker's lines, `warnings` only warnings and errors, and `tail` the last so many.
+    Returns the `lines` in time order, each with `time`, `source`, `rank`, `level` and `text`, and
+    the last `error` if the run failed.
     """
     from pipeline.manage.logs import logs
 
-    tail = arguments.optional_whole_number("tail", tail, 0)
-    rank = arguments.optional_whole_number("rank", rank, 0)
     return logs(storage_root(storage), run, tail=tail, rank=rank, warnings=warnings)
 
 
 @api_call
-def clean(*, yes: bool = False, storage: PathOrUrl | None = None) -> Result:
+def clean(*, yes: Yes = False, storage: Storage = None) -> Result:
     """Removes finished runs' checkpoints, abandoned partial files and this node's cache.
 
-    Without `yes=True` it only lists them. Returns the `items`, each with `kind`, `name` and
-    `bytes`, their total `bytes`, whether they were `removed`, and what was `kept` and why.
+    Without `yes` the command asks first, and the function only lists them. Returns the `items`,
+    each with `kind`, `name` and `bytes`, their total `bytes`, whether they were `removed`, and what
+    was `kept` and why.
     """
     from pipeline.manage.disk.clean import clean
 
@@ -591,21 +763,34 @@ def clean(*, yes: bool = False, storage: PathOrUrl | None = None) -> Result:
 
 
 @api_call
-def delete(kind: str, name: str, *, yes: bool = False, storage: PathOrUrl | None = None) -> Result:
-    """Removes a "run" with its MLflow entry, a "dataset", or the record of a "study".
+def delete(
+    kind: Annotated[
+        str,
+        Arg(
+            "",
+            "what to delete. A sweep counts as a run, and is deleted with its trials. Deleting a "
+            "study keeps its runs",
+            choices=("run", "dataset", "study"),
+        ),
+    ],
+    name: Annotated[str, Arg("", "its exact name, as in `virtex status`")],
+    *,
+    yes: Yes = False,
+    storage: Storage = None,
+) -> Result:
+    """Deletes a run (with its MLflow entry), a dataset or a study.
 
-    Without `yes=True` it only lists what it would remove. It raises UsageError for something that
-    is running or still needed. Returns the same fields as `clean`.
+    Without `yes` the command asks first, and the function only lists what it would remove. It
+    raises UsageError for something that is running or still needed. Returns what `clean` does.
     """
-    kind = arguments.choice("kind", kind, arguments.DELETABLE)
     from pipeline.manage.disk.delete import delete
 
     return delete(storage_root(storage), kind, name, yes=yes)
 
 
 @api_call
-def sync(*, storage: PathOrUrl | None = None) -> Result:
-    """Sends MLflow whatever it lacks of the stored runs.
+def sync(*, storage: Storage = None) -> Result:
+    """Sends MLflow whatever it lacks of the stored runs, for example after an outage.
 
     Returns the `runs` that are now up to date, and those that are `running` and send their own.
     """
@@ -617,19 +802,20 @@ def sync(*, storage: PathOrUrl | None = None) -> Result:
 @exclusive_api_call
 def doctor(
     *,
-    recipe: PathOrUrl = "demo",
-    settings: UserSettings | None = None,
-    gpus: int = 0,
-    timeout: float = 120,
-    local: bool = False,
-    storage: PathOrUrl | None = None,
+    recipe: RecipeName = "demo",
+    settings: Overrides = None,
+    gpus: Annotated[
+        int, Arg("N", "first wait for this many GPUs, so that an autoscaler starts them", least=0)
+    ] = 0,
+    timeout: Annotated[float, Arg("SECONDS", "the time limit of each check", 1, 86400)] = 120,
+    local: Local = False,
+    storage: Storage = None,
 ) -> Result:
-    """Checks on every node that runs can work there.
+    """Checks that every node of the cluster is ready for training, and says how to fix problems.
 
-    It first waits for `gpus` GPUs, and gives each check `timeout` seconds. Returns the `checks`,
-    each with `node`, `status`, `detail` and `remedy`, and the number that `failed`.
+    Returns the `checks`, each with `node`, `status`, `detail` and `remedy`, and the number that
+    `failed`.
     """
-    timeout = arguments.number("timeout", timeout, 1, 86400)
     _, config = arguments.config(recipe, arguments.overrides(settings), PRETRAIN)
     from pipeline.manage.doctor import cluster_to_check, doctor
 
@@ -638,7 +824,7 @@ def doctor(
 
 
 @api_call
-def read_metrics(run: str, *, storage: PathOrUrl | None = None) -> list[dict[str, Any]]:
+def read_metrics(run: RunName, *, storage: Storage = None) -> list[dict[str, Any]]:
     """Returns a run's logged metrics, one dict per logged step, also while it is training.
 
     Every row has `step` and `loss`. The rows of steps with an evaluation also have its scores.

@@ -42,28 +42,30 @@ def logging_not_configured(monkeypatch):
     logger.setLevel(logging.NOTSET)
 
 
+def test_flags_lists_and_settings_may_come_in_any_order():
+    parsers = cli.build_parsers()[1]
+    line = "a.csv --local train.steps=1 b.csv --name n"
+    given = parsers["adapt"].keywords(line.split())
+    assert (given["source"], given["settings"]) == (["a.csv", "b.csv"], ["train.steps=1"])
+    line = "--caption-column a x --value-range -5 9 --name n --caption-column b"
+    given = parsers["shard"].keywords(line.split())
+    assert (given["caption_column"], given["value_range"]) == (["a", "b"], ["-5", "9"])
+    assert parsers["shard"].keywords(["x", "--name", "n"])["caption_column"] == []
+
+
 @pytest.mark.parametrize("name", cli.COMMANDS)
-def test_every_command_and_flag_has_its_counterpart_with_the_same_default(name):
+def test_the_help_names_every_keyword_of_the_function(virtex, name):
     function = getattr(api, "import_run" if name == "import" else name)
-    assert cli.COMMANDS[name].function is function
-    assert function.__doc__ and function.__name__ in api.__all__
-    parameters = {
-        key: parameter
-        for key, parameter in inspect.signature(function).parameters.items()
-        if parameter.kind != parameter.VAR_POSITIONAL
-    }
-    actions = [a for a in cli.build_parsers()[1][name]._actions if a.dest not in ("help", "json")]
-    assert {action.dest for action in actions} == set(parameters)
-    positional = [a.dest for a in actions if not a.option_strings and a.dest != "settings"]
-    assert positional == [k for k, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
-    for action in (action for action in actions if action.option_strings):
-        assert action.option_strings == [f"--{action.dest.replace('_', '-')}"]
-        default = inspect.Parameter.empty if action.required else action.default
-        assert (parameters[action.dest].default or None) == (default or None), action.dest
+    parameters = inspect.signature(function).parameters.values()
+    keywords = {each.name for each in parameters if each.kind == each.KEYWORD_ONLY} - {"settings"}
+    shown = virtex(name, "--help")
+    assert shown.status == 0 and function.__name__ in api.__all__
+    assert not [each for each in keywords if f"--{each.replace('_', '-')}" not in shown.out]
 
 
-def test_importing_the_api_imports_neither_torch_nor_ray():
-    code = "import sys; from pipeline import api; assert not {'torch', 'ray'} & set(sys.modules)"
+def test_the_api_and_the_help_import_no_large_library():
+    code = "import sys, pipeline.cli; pipeline.cli.build_parsers()\n"
+    code += "assert not {'torch', 'ray', 'mlflow', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=REPOSITORY, check=True)
 
 
@@ -99,6 +101,8 @@ def test_settings_may_be_nested_typed_or_text():
         (api.shard, ["x"], {"name": "d", "shard_size": 0}, r"--shard-size.* 1 or more"),
         (api.shard, ["x"], {"name": "d", "size": 64.5}, r"size .*not a whole number"),
         (api.shard, ["x"], {"name": "d", "max_rejected": float("nan")}, "from 0 to 1"),
+        (api.shard, ["x"], {"name": "d", "value_range": (9, 1)}, "--value-range"),
+        (api.search, ["r", "t"], {"batch_size": 1025}, "--batch-size.* 1024"),
         (api.shard, [[]], {"name": "d", "local": True}, "no source"),
         (api.pretrain, [], {"settings": {"train.stepz": 1}}, 'in settings. Did you mean "train.s'),
         (api.pretrain, [], {"settings": {"train.steps": -1}}, "train.steps in settings cannot"),
@@ -120,7 +124,7 @@ def test_a_mistake_raises_a_usage_error(call, positional, keywords, message, tmp
 
 def test_the_command_refuses_the_same_numbers(virtex):
     refusal = virtex("shard", "x", "--name", "d", "--shard-size", "many").refusal
-    assert '"many" is not a whole number of 1 or more' in refusal
+    assert "--shard-size" in refusal and '"many"' in refusal
 
 
 def test_an_error_and_its_causes_hold_no_secret():

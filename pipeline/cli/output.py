@@ -3,7 +3,7 @@
 import shlex
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
@@ -15,6 +15,8 @@ from pipeline.manage.disk.listing import format_bytes, format_summary
 from pipeline.runtime.arguments import SHOWN_SCORE
 from pipeline.task_table import TRANSFER_TASKS, TRIAL_PROBES
 from pipeline.tracking.client import how_to_open_mlflow
+
+Formatter = Callable[[dict[str, Any], Namespace], str]
 
 _TASK_METRICS = {
     metric

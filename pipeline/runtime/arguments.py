@@ -1,21 +1,25 @@
-"""Checks and converts the arguments that several commands share, from Python or the shell."""
+"""Declares the arguments of `pipeline.api`, and checks and converts their values.
 
-from __future__ import annotations
+An argument is declared once, as `name: Annotated[TYPE, Arg(...)] = DEFAULT`. Its flag, its help and
+its entry in the manual are made from that. The shell passes text, and the same checks convert it.
+"""
 
+import inspect
 import math
 import operator
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
+from pipeline.config import Config
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.io.storage import Location
 from pipeline.recipes.keys import Settings, flatten
 
 if TYPE_CHECKING:
-    from pipeline.config import Config
-    from pipeline.data.images.value_range import ValueRange
+    from pipeline.inference.inputs import Given
     from pipeline.recipes.files import Recipe
     from pipeline.runtime.compute import Compute
 
@@ -29,9 +33,187 @@ EXPORT_FORMATS = ("torchvision", "detectron2", "timm", "onnx", "mlflow")
 EXPORT_PARTS = ("backbone", "classifier")
 DELETABLE = ("run", "dataset", "study")
 
+
+@dataclass(frozen=True)
+class Arg:
+    """What an argument's name, type and default do not say."""
+
+    metavar: str
+    """What stands for the value in the help, such as "DIR". Empty: its choices, or its name."""
+    help: str
+    least: float = -math.inf
+    most: float = math.inf
+    choices: tuple[str, ...] = ()
+    several: Literal["*", "+", "repeat", "pair"] | None = None
+    """How the shell gives a list: any number of values, at least one, a repeated flag, or two."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of a function of the API."""
+
+    name: str
+    types: tuple[Any, ...]
+    """Its type, or the members of its union."""
+    default: Any
+    is_positional: bool
+    arg: Arg
+
+    @property
+    def flag(self) -> str:
+        """Its flag on the command line, such as "--shard-size"."""
+        return f"--{self.name.replace('_', '-')}"
+
+    @property
+    def is_required(self) -> bool:
+        """True if it has no default."""
+        return self.default is inspect.Parameter.empty
+
+    @property
+    def help(self) -> str:
+        """Its description, with its default if that is a number or a text."""
+        shown = type(self.default) in (int, float, str)
+        return f"{self.arg.help} (default: {self.default})" if shown else self.arg.help
+
+    def check(self, value: Any) -> Any:
+        """Returns a number as a number, and a choice in lower case. Raises UsageError if wrong."""
+        arg, label = self.arg, f"{self.name} ({self.flag})"
+        if value is None and self.default is None:
+            return None
+        if arg.choices:
+            return choice(self.name, value, arg.choices)
+        if arg.several == "pair":
+            return _low_and_high(label, value)
+        if bool in self.types:
+            return bool(value)
+        if int in self.types or float in self.types:
+            return _number(label, value, int in self.types, arg.least, arg.most)
+        return value
+
+
+def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
+    """Returns a function's declared parameters. `*more_images` and the like are left out."""
+    found = []
+    for name, each in inspect.signature(inspect.unwrap(function)).parameters.items():
+        if each.kind != each.VAR_POSITIONAL:
+            kind, *_, arg = get_args(each.annotation)
+            is_positional = each.kind == each.POSITIONAL_OR_KEYWORD
+            types = get_args(kind) or (kind,)
+            found.append(Parameter(name, types, each.default, is_positional, arg))
+    return found
+
+
+def _number(label: str, value: Any, whole: bool, least: float, most: float) -> float:
+    """Returns a number, or a text of one, as a number from `least` to `most`."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if whole:
+            parsed: float = int(value) if isinstance(value, str) else operator.index(value)
+        else:
+            parsed = float(value)
+        if least <= parsed <= most and math.isfinite(parsed) and not isinstance(value, bool):
+            return parsed
+    limits = f" from {least} to {most}" if most < math.inf else f" of {least} or more"
+    kind = "whole number" if whole else "number"
+    raise UsageError(f'{label}: "{value}" is not a {kind}{limits * (least > -math.inf)}.')
+
+
+def _low_and_high(label: str, given: Any) -> tuple[float, float] | None:
+    """Returns the two ends of a range of pixel values, or None if there are none."""
+    ends = [_number(label, each, False, -math.inf, math.inf) for each in as_list(given)]
+    if ends and (len(ends) != 2 or not 0 < ends[1] - ends[0] < math.inf):
+        raise UsageError(
+            f"{label} is {ends}. Give two numbers: the value of black, then the higher value of "
+            "white, such as 0 and 4095."
+        )
+    return (ends[0], ends[1]) if ends else None
+
+
+def choice(what: str, value: object, choices: Collection[str]) -> str:
+    """Returns `value` in lower case. Raises UsageError unless that is one of `choices`."""
+    if (text := str(value).lower()) in choices:
+        return text
+    raise UsageError(
+        f'Unknown {what} "{value}".{did_you_mean(text, choices)} Use one of {", ".join(choices)}.'
+    )
+
+
+# The arguments that several functions share.
+
 PathOrUrl = str | os.PathLike[str]
 UserSettings = Mapping[str, Any] | Sequence[str]
 """Dotted or nested keys with their values, or the `key=value` strings of a command line."""
+
+Storage = Annotated[
+    PathOrUrl | None,
+    Arg(
+        "URL",
+        "the folder or fsspec URL of datasets and runs (default: $VIRTEX_STORAGE, or else "
+        "~/virtex-store)",
+    ),
+]
+Local = Annotated[bool, Arg("", "run in this process, without Ray")]
+Yes = Annotated[bool, Arg("", "remove without asking")]
+RecipeName = Annotated[
+    PathOrUrl, Arg("", "demo, smoke, paper, fast, adapt, web, or a YAML file that extends one")
+]
+Overrides = Annotated[
+    UserSettings | None, Arg("key=value", "settings to change (see docs/config.md)", several="*")
+]
+NewRunName = Annotated[
+    str | None,
+    Arg(
+        "RUN",
+        "the run's name (default: made from the task, the recipe and a hash of the settings and "
+        "inputs)",
+    ),
+]
+RunName = Annotated[str, Arg("RUN", "the run's name, as `virtex status` lists it")]
+PretrainingRun = Annotated[str, Arg("RUN", "a pretraining run, or an imported one")]
+Backbone = Annotated[
+    PathOrUrl, Arg("", "a run's name, timm:NAME, a timm folder, a weights file, random or imagenet")
+]
+DATASETS = Arg(
+    "DATASET", "a name given to `virtex shard`, or several with weights, such as coco:3,web:1"
+)
+Dataset = Annotated[str | None, Arg("DATASET", "a name given to `virtex shard`")]
+Sources = Annotated[
+    PathOrUrl | Sequence[PathOrUrl],
+    Arg(
+        "",
+        "the captions: a table, a JSON file, Parquet files, a COCO folder, Flickr's caption file, "
+        "a folder with .txt files or metadata.jsonl, or WebDataset tars (see docs/inputs.md)",
+        several="+",
+    ),
+]
+ImageFolder = Annotated[
+    PathOrUrl | None,
+    Arg("DIR", "the folder of the images, if they are not found near the captions"),
+]
+Images = Annotated[
+    "Given | Iterable[Given]",
+    Arg("IMAGE_OR_FOLDER", "image files or folders, as paths or fsspec URLs", several="*"),
+]
+BatchSize = Annotated[int, Arg("N", "the number of images per forward pass", 1, 1024)]
+Beam = Annotated[int, Arg("N", "the beam size; 1 is greedy decoding", 1, 1024)]
+LengthPenalty = Annotated[
+    float,
+    Arg(
+        "A", "rank captions by log-probability / length^A. A larger A favours longer captions", 0, 4
+    ),
+]
+AttentionFolder = Annotated[
+    PathOrUrl | None,
+    Arg("DIR", "write attention maps, and an index.html that shows them, to this folder"),
+]
+PixelRange = Annotated[
+    Sequence[float] | None,
+    Arg(
+        "LOW HIGH",
+        "the pixel values that map to black and white, for images of more than 8 bits whose files "
+        "declare no range (default: the run's; in sharding, one estimate for the dataset)",
+        several="pair",
+    ),
+]
 
 
 def whole_number(name: str, value: object, least: float = -math.inf) -> int:
@@ -61,21 +243,9 @@ def number(name: str, value: Any, least: float = -math.inf, most: float = math.i
     raise UsageError(f'{_both_spellings(name)}: "{value}" is not a number{limits}.')
 
 
-def value_range(given: object) -> ValueRange | None:
+def value_range(given: object) -> tuple[float, float] | None:
     """Returns the two numbers of `--value-range`, or None if it is unset."""
-    from pipeline.data.images.value_range import parse_value_range
-
-    ends = [number("value_range", each) for each in as_list(given)]
-    return parse_value_range(ends, _both_spellings("value_range"))
-
-
-def choice(what: str, value: object, choices: Collection[str]) -> str:
-    """Returns `value` in lower case. Raises UsageError unless that is one of `choices`."""
-    if (text := str(value).lower()) in choices:
-        return text
-    raise UsageError(
-        f'Unknown {what} "{value}".{did_you_mean(text, choices)} Use one of {", ".join(choices)}.'
-    )
+    return _low_and_high("value_range (--value-range)", given)
 
 
 def _both_spellings(name: str) -> str:
@@ -130,7 +300,7 @@ def config(recipe: PathOrUrl, settings: Settings, task: str) -> tuple[str, Confi
     return base.built_in, resolve(base, settings, task)
 
 
-def recipe_with(recipe: PathOrUrl, settings: Settings) -> Recipe:
+def recipe_with(recipe: PathOrUrl, settings: Settings) -> "Recipe":
     """Returns the recipe with the settings as its last layer, for a command of several tasks."""
     from pipeline.recipes.files import read_recipe
     from pipeline.recipes.resolve import COMMAND_LINE, with_layer
@@ -138,7 +308,7 @@ def recipe_with(recipe: PathOrUrl, settings: Settings) -> Recipe:
     return with_layer(read_recipe(os.fspath(recipe)), COMMAND_LINE, settings)
 
 
-def compute(local: bool, *, lone: bool = True) -> Compute:
+def compute(local: bool, *, lone: bool = True) -> "Compute":
     """Returns where the work runs. `lone` is false if several runs share the cluster."""
     if local:
         from pipeline.runtime.compute import LocalCompute

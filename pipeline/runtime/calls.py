@@ -1,6 +1,7 @@
-"""The decorators that every function of `pipeline.api` has: its result, errors and isolation."""
+"""The decorators of the functions of `pipeline.api`: arguments, result, errors and isolation."""
 
 import functools
+import inspect
 import json
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,13 +11,17 @@ from typing import Any, ParamSpec, TypeVar
 from pipeline.errors import PipelineError, WorkerLostError, disk_full_errors, without_secrets
 from pipeline.io.serialization import to_json
 from pipeline.runtime import process
+from pipeline.runtime.arguments import parameters_of
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
 def api_call(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Makes a function return plain JSON values, raise clean errors and restore process state."""
+    """Makes a function check its declared arguments, and return plain JSON values.
+
+    It also raises only documented errors, and restores the state of the process.
+    """
     return _wrap(function, nullcontext)
 
 
@@ -42,13 +47,23 @@ def _wrap(
     function: Callable[Parameters, Result], scope: Callable[[], AbstractContextManager[Any]]
 ) -> Callable[Parameters, Result]:
     """Returns `function` as a call of the API that runs inside `scope()`."""
+    signature, declared = inspect.signature(function), parameters_of(function)
 
     @functools.wraps(function)
     def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        given = signature.bind(*arguments, **keywords)
+        for each in declared:
+            if each.name in given.arguments:
+                given.arguments[each.name] = each.check(given.arguments[each.name])
         with process.preserve_process_state(), documented_errors(), scope():
-            result: Result = json.loads(to_json(function(*arguments, **keywords)))
+            result: Result = json.loads(to_json(function(*given.args, **given.kwargs)))
             return result
 
+    # `help` then shows a short signature, and each argument's description on a line of its own.
+    plain = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    vars(call)["__signature__"] = inspect.Signature(plain)
+    described = (f"- `{each.name}`: {each.help}" for each in declared)
+    call.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *described])
     return call
 
 
