@@ -1,23 +1,14 @@
 """The Learning curves section. Its size is bounded, however long or many the runs are."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from statistics import fmean
 
 from pipeline.errors import shortened_list
 from pipeline.recipes.keys import PRETRAIN
 from pipeline.report.document import MAX_LINES, Chart, Figure, Point, Section
-from pipeline.report.runs import Run, finite_number
-from pipeline.report.scores import (
-    data_identity,
-    dataset_titles,
-    format_settings,
-    group_runs,
-    metric_title,
-    overrides_without_seed,
-    scored_tasks,
-)
+from pipeline.report.runs import ReportedRun, Runs, finite_number, group_runs, scored_tasks
+from pipeline.report.scores import format_settings, metric_title
 from pipeline.runs.folder import Row
 
 MAX_POINTS = 120
@@ -25,13 +16,12 @@ MAX_FIGURES = 20
 _METRICS = ("loss", "val_loss", "probe_mAP", "probe_top1", "caption_probe", "top1")
 
 
-def curves_section(runs: Sequence[Run]) -> Section:
+def curves_section(runs: Runs) -> Section:
     """Returns the Learning curves section, with a figure per task and per sweep."""
     tasks = (PRETRAIN, *scored_tasks())
     trained = [run for run in runs if run.record.steps and run.task in tasks]
-    title_of = partial(_figure_title, datasets=dataset_titles(runs))
     groups = sorted(
-        group_runs(trained, title_of).items(), key=lambda group: _figure_order(group[1][0])
+        group_runs(trained, _figure_title).items(), key=lambda group: _figure_order(group[1][0])
     )
     figures = [_curves_figure(title, group) for title, group in groups[:MAX_FIGURES]]
     figures = [figure for figure in figures if figure.charts or figure.note]
@@ -53,24 +43,24 @@ def downsample_curve(rows: Sequence[Row], metric: str) -> list[Point]:
     return [Point(*map(fmean, zip(*chunk, strict=True))) for chunk in chunks]
 
 
-def _figure_title(run: Run, datasets: Mapping[str, str]) -> str:
-    """Returns the title of a run's figure. `datasets` is what `dataset_titles` returns."""
+def _figure_title(run: ReportedRun) -> str:
+    """Returns the title of a run's figure."""
     if run.sweep:
         return f"Sweep {run.sweep}" + ("" if run.task == PRETRAIN else ": supervised baselines")
     title = "Pretraining" if run.task == PRETRAIN else scored_tasks()[run.task].title
     if run.is_on_own_data:
-        return f"{title} on {datasets[data_identity(run)]}"
+        return f"{title} on {run.dataset_title}"
     return f"Sweep {run.parent_trial.sweep}: {title}" if run.parent_trial else title
 
 
-def _figure_order(run: Run) -> tuple[int, float]:
+def _figure_order(run: ReportedRun) -> tuple[int, float]:
     """Returns the sort key of a run's figure: pretraining, the tasks, then sweeps, newest first."""
     order = [PRETRAIN, *scored_tasks()]
     in_sweep = run.sweep or run.parent_trial
     return (len(order), -run.record.started) if in_sweep else (order.index(run.task), 0)
 
 
-def _curves_figure(title: str, runs: Sequence[Run]) -> Figure:
+def _curves_figure(title: str, runs: Runs) -> Figure:
     """Returns a figure with a chart per logged metric, for at most `MAX_LINES` of the runs."""
     # If there are too many runs, every variant gets one seed drawn before any gets a second.
     repeats = group_runs(runs, lambda run: _describe_overrides(run, seed=False) or run.name)
@@ -92,7 +82,7 @@ def _curves_figure(title: str, runs: Sequence[Run]) -> Figure:
     return Figure(title, charts, " ".join(notes))
 
 
-def _colour_order(run: Run) -> str:
+def _colour_order(run: ReportedRun) -> str:
     """Returns the sort key that decides a run's colour.
 
     The order is the same in every figure, whichever run started first. Trials sort by name, because
@@ -101,13 +91,12 @@ def _colour_order(run: Run) -> str:
     return run.name if run.sweep or run.parent_trial else _line_label(run)
 
 
-def _line_label(run: Run) -> str:
+def _line_label(run: ReportedRun) -> str:
     """Returns a run's name in the legend: its overrides, else its backbone, else its own name."""
     backbone = run.about.get("backbone_label") if run.task in scored_tasks() else None
     return _describe_overrides(run, seed=True) or str(backbone or run.name)
 
 
-def _describe_overrides(run: Run, seed: bool) -> str:
+def _describe_overrides(run: ReportedRun, seed: bool) -> str:
     """Returns the overrides of a trial, or of the trial that a run scores, as text."""
-    trial = run.parent_trial or run
-    return format_settings(trial.overrides if seed else overrides_without_seed(trial))
+    return format_settings((run.parent_trial or run).overrides(seed=seed))

@@ -28,7 +28,7 @@ _HEADINGS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # two columns of one table may read the same
 class Column:
     """A table column's title, with the source of its values and an optional subtitle."""
 
@@ -63,6 +63,15 @@ class Cell:
     """If set, a bar is drawn beside the value, and this fraction of it is filled."""
     tone: Literal["", "good", "bad"] = ""
     """The colour of a difference, or of a cell of a confusion matrix."""
+
+
+Columns = dict[Column, list[Cell]]
+"""Columns of a table, each with its cells from top to bottom."""
+
+
+def by_row(columns: Columns) -> tuple[list[Column], list[tuple[Cell, ...]]]:
+    """Returns the `columns` and the `rows` of a table that was built column by column."""
+    return list(columns), list(zip(*columns.values(), strict=True))
 
 
 @dataclass(frozen=True)

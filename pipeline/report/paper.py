@@ -21,7 +21,7 @@ from pipeline.recipes.keys import (
 )
 from pipeline.recipes.resolve import resolve
 from pipeline.report.document import Cell
-from pipeline.report.runs import Run, finite_number
+from pipeline.report.runs import ReportedRun, finite_number
 from pipeline.task_table import SUPERVISED_TASK, TRANSFER_TASKS
 
 Scores = dict[tuple[str, str], float]
@@ -95,8 +95,6 @@ _DATASET_SIZES = {
     "voc-det": {"train_images": 16_551, "eval_images": 4_952},
     "captioning": {"eval_images": 5_000},
 }
-# A sweep's supervised baselines train on ImageNet, with the protocol of SUPERVISED_TASK.
-_SUPERVISED_BASELINE_SIZES = _DATASET_SIZES["imagenet"]
 
 GENERATED_DATA = "generated data"
 """The caveat of a run on generated scenes."""
@@ -155,7 +153,7 @@ def is_comparability_checked(task: str) -> bool:
     return task in _DATASET_SIZES or task in TRANSFER_TASKS
 
 
-def comparability_caveats(run: Run) -> tuple[str, ...]:
+def comparability_caveats(run: ReportedRun) -> tuple[str, ...]:
     """Returns the reasons why a run's results are not comparable with the published figures.
 
     The result is empty if the run, and the run that trained its backbone, followed the paper.
@@ -174,27 +172,27 @@ def comparability_caveats(run: Run) -> tuple[str, ...]:
     return tuple(caveats)
 
 
-def _data_caveats(run: Run) -> list[str]:
+def _data_caveats(run: ReportedRun) -> list[str]:
     """Returns how the run's data differs from the paper's: it is generated, or of another size."""
     if run.about.get("generated"):
         return [GENERATED_DATA]
-    is_baseline = run.sweep and run.task == SUPERVISED_TASK
-    sizes = _SUPERVISED_BASELINE_SIZES if is_baseline else _DATASET_SIZES.get(run.task, {})
+    is_baseline = run.sweep and run.task == SUPERVISED_TASK  # which trains on ImageNet
+    sizes = _DATASET_SIZES.get("imagenet" if is_baseline else run.task, {})
     return [
         f"{count:,.0f} {_SPLIT_NAMES[split]} images in place of {full:,}"
         for split, full in sizes.items()
-        if abs((count := finite_number(run.about, split) or 0) - full) > _TOLERANCE * full
+        if abs((count := run.count(split)) - full) > _TOLERANCE * full
     ]
 
 
-def _protocol_caveats(run: Run) -> list[str]:
+def _protocol_caveats(run: ReportedRun) -> list[str]:
     """Returns how the run's recipe, schedule and settings differ from the paper's."""
     record, paper = run.record, _paper_config(run.task)
     caveats = [] if record.recipe == "paper" else [f"the {record.recipe} recipe"]
     stopped_early = run.result.get("stopped_early")
     steps = (finite_number(run.result, "step") or 0) if stopped_early else record.steps
     if steps and "train.steps" in record.settings:
-        images = int(finite_number(run.about, "train_images") or 0)
+        images = int(run.count("train_images"))
         full = paper.train.total_steps(images) * paper.train.batch_size
         share = steps * (finite_number(record.settings, "train.batch_size") or 0) / full
         if abs(share - 1) > _TOLERANCE:
@@ -206,7 +204,7 @@ def _protocol_caveats(run: Run) -> list[str]:
     return caveats
 
 
-def _changed_keys(run: Run) -> list[str]:
+def _changed_keys(run: ReportedRun) -> list[str]:
     """Returns the settings that affect the score and differ from the `paper` recipe."""
     ours = identity_settings(run.record.settings)
     theirs = identity_settings(settings_of(_paper_config(run.task), run.task))
@@ -222,7 +220,7 @@ def _changed_keys(run: Run) -> list[str]:
     ]
 
 
-def _model_caveats(run: Run) -> list[str]:
+def _model_caveats(run: ReportedRun) -> list[str]:
     """Returns how the run's model or its starting weights differ from the paper's."""
     model = model_from_settings(run.record.settings)
     if run.task == PRETRAIN:

@@ -1,32 +1,44 @@
-"""Reads the stored runs for the report. A damaged run is skipped, and the reason is kept."""
+"""Chooses and reads the runs of a report. A damaged run is skipped, and the reason is kept."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
-from pipeline.errors import DamagedError, PipelineError
+from pipeline.errors import DamagedError, PipelineError, UsageError, did_you_mean
 from pipeline.io.storage import Location, is_plain_name
-from pipeline.recipes.keys import CAPTIONING, PRETRAIN
-from pipeline.runs.folder import Result, Row, RunFolder, RunRecord, all_runs
+from pipeline.recipes.keys import CAPTIONING, PRETRAIN, Settings, identity_settings
+from pipeline.runs.folder import Result, Row, RunFolder, RunRecord, all_runs, all_studies
 from pipeline.runs.lease import is_lease_held
 from pipeline.task_table import TRANSFER_TASKS
 
+PRETRAINING_METRICS = (
+    *("val_loss", "best_probe_mAP", "best_probe_top1"),
+    *("start_caption_probe", "caption_probe"),
+)
+"""The results of a pretraining run that the report shows, if the run has them."""
+
 _DAMAGE_ERRORS = (PipelineError, ValueError, KeyError, TypeError, AttributeError, PermissionError)
 _READER_THREADS = 16  # object storage is slow to answer, but takes many requests at once
+_STAGES_WITHOUT_RUN = ("shard", "report")
 _RECORD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("task", "recipe"), str),
     **dict.fromkeys(("settings", "inputs", "about"), dict),
     **dict.fromkeys(("steps", "started"), (int, float)),
 }
 
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
 
-@dataclass(frozen=True, eq=False)
-class Run:
-    """A stored run: its record, its result and its status."""
+
+@dataclass(eq=False)
+class ReportedRun:
+    """A stored run as it was when the report read it, with its links to the other runs."""
 
     folder: RunFolder
     record: RunRecord
@@ -34,44 +46,38 @@ class Run:
     """Empty until the run has finished."""
     status: str
     """`done`, `running` or `unfinished`. Storage does not tell a failure from an interruption."""
-    seconds: float | None
-    """The time on the workers. For an unfinished run, up to its last logged step."""
-    backbone_run: Run | None = None
+    backbone_run: ReportedRun | None = None
     """The run that trained this run's backbone, if the storage still has it."""
+    dataset_title: str = ""
+    """The name of the user's own dataset that it is scored on. No other dataset has that name."""
 
     @property
     def name(self) -> str:
-        """Returns the run's name."""
+        """The run's name."""
         return self.folder.name
 
     @property
     def task(self) -> str:
-        """Returns the name of the run's task."""
+        """The name of the run's task."""
         return self.record.task
 
     @property
     def about(self) -> dict[str, Any]:
-        """Returns the run's descriptive facts, such as its data's location and its workers."""
+        """The run's descriptive facts, such as its data's location and its workers."""
         return self.record.about
 
     @property
     def sweep(self) -> str | None:
-        """Returns the name of this trial's sweep, or None if the run is not a trial."""
+        """The name of this trial's sweep, or None if the run is not a trial."""
         is_trial = isinstance(self.about.get("overrides"), dict) and self.about.get("parent_run")
         return str(self.about["parent_run"]) if is_trial else None
 
     @property
-    def overrides(self) -> dict[str, Any]:
-        """Returns the settings that the sweep chose for this trial; empty for other runs."""
-        return self.about["overrides"] if self.sweep else {}
-
-    @property
-    def parent_trial(self) -> Run | None:
-        """Returns the trial that this run scores, if a sweep started the run for that purpose."""
+    def parent_trial(self) -> ReportedRun | None:
+        """The trial that this run scores, if a sweep started the run for that purpose."""
         trial = self.backbone_run
-        return (
-            trial if trial and trial.sweep and self.about.get("parent_run") == trial.name else None
-        )
+        is_probe = trial and trial.sweep and self.about.get("parent_run") == trial.name
+        return trial if is_probe else None
 
     @property
     def is_on_own_data(self) -> bool:
@@ -81,22 +87,52 @@ class Run:
         return self.task in TRANSFER_TASKS and TRANSFER_TASKS[self.task].own_data
 
     @property
-    def dataset_name(self) -> str:
-        """Returns the name of the user's dataset that the run is scored on."""
-        facts = self.about | self.result
-        if self.task == CAPTIONING:  # the labelled images often have the captioned ones' name
-            return f"{facts.get('dataset')} (captions)"
-        folder = str(facts.get("data", "")).rstrip("/").rpartition("/")[2]
-        return str(facts.get("dataset_name") or folder)
+    def data_identity(self) -> str:
+        """The fingerprint of the data that the run was scored on.
+
+        Captioning has no data of its own: it uses the validation data of its pretraining run.
+        """
+        trained_on = self.backbone_run.record.inputs if self.backbone_run else {}
+        validated_on = trained_on.get("val") or trained_on.get("train") or self.about.get("dataset")
+        return str(self.record.inputs.get("data", validated_on))
 
     @property
     def kept_start(self) -> bool:
         """True if the run returned the weights that it started from."""
         return bool(self.result.get("kept_start"))
 
-    def score(self, metric: str) -> float | None:
+    def count(self, fact: str) -> float:
+        """Returns a number from `about`, such as `train_images`, or 0 if there is none."""
+        return finite_number(self.about, fact) or 0
+
+    def overrides(self, *, seed: bool = False) -> Settings:
+        """Returns the settings that a sweep chose for this trial; none for other runs."""
+        chosen = self.about["overrides"] if self.sweep else {}
+        return {key: value for key, value in chosen.items() if seed or key != "train.seed"}
+
+    def settings_without(self, *ignored: str) -> Settings:
+        """Returns the settings that identify the run, without the seed and the `ignored` keys."""
+        settings = identity_settings(self.record.settings)
+        return {k: v for k, v in settings.items() if k not in ("train.seed", *ignored)}
+
+    def score(self, metric: str, of_class: str | None = None) -> float | None:
         """Returns the final value of a metric, or None if it is missing or not finite."""
-        return finite_number(self.result.get("metrics", {}), metric)
+        if of_class is None:
+            return finite_number(self.result.get("metrics", {}), metric)
+        own = self.per_class.get(of_class)
+        return finite_number(own if isinstance(own, dict) else {self.metrics[0]: own}, metric)
+
+    @property
+    def per_class(self) -> dict[str, Any]:
+        """Each class's scores by metric. A bare number is the score on the task's first metric."""
+        stored = self.result.get("per_class")
+        return stored if isinstance(stored, dict) else {}
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The metrics that the report shows for the run's task."""
+        task = scored_tasks().get(self.task)
+        return task.metrics if task else PRETRAINING_METRICS
 
     def rows(self) -> list[Row] | None:
         """Returns the logged rows that have a step, or None if `metrics.jsonl` is damaged."""
@@ -105,11 +141,49 @@ class Run:
         except _DAMAGE_ERRORS:
             return None
 
+    @cached_property
+    def seconds(self) -> float | None:
+        """The time on the workers. For an unfinished run, up to its last logged step."""
+        if self.result:
+            return finite_number(self.result, "seconds")
+        return finite_number((self.rows() or [{}])[-1], "train_seconds")
+
+
+Runs = Sequence[ReportedRun]
+
+
+class ScoredTask(NamedTuple):
+    """A task's title in the report, and the metrics that are shown for it."""
+
+    title: str
+    metrics: tuple[str, ...]
+
+
+def scored_tasks() -> dict[str, ScoredTask]:
+    """Returns the tasks that score a trained model: every transfer task, then captioning."""
+    tasks = {name: ScoredTask(task.title, task.metrics) for name, task in TRANSFER_TASKS.items()}
+    return tasks | {CAPTIONING: ScoredTask("Captioning", ("CIDEr", "BLEU4", "ROUGE_L"))}
+
 
 def finite_number(values: Mapping[str, Any], key: str) -> float | None:
     """Returns `values[key]` if it is a finite number, and None otherwise."""
     value = values.get(key)
     return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def group_runs(
+    runs: Iterable[ReportedRun], key: Callable[[ReportedRun], Key]
+) -> dict[Key, list[ReportedRun]]:
+    """Groups the runs by `key`, in order of first appearance."""
+    groups: dict[Key, list[ReportedRun]] = {}
+    for run in runs:
+        groups.setdefault(key(run), []).append(run)
+    return groups
+
+
+def scores_backbone_of(record: RunRecord, name: str, training: RunRecord) -> bool:
+    """True if `record` uses the backbone of the named run, and not of an earlier namesake."""
+    return record.about.get("backbone_run") == name and training.identity in record.inputs.values()
 
 
 def scores_start_of(record: RunRecord, training: RunRecord) -> bool:
@@ -123,80 +197,116 @@ def scores_start_of(record: RunRecord, training: RunRecord) -> bool:
     )
 
 
-def read_runs(storage: Location, only: Collection[str] | None) -> tuple[list[Run], dict[str, str]]:
-    """Returns the readable runs, oldest first, and the problem of each other run by name.
+def select_runs(storage: Location, names: Sequence[str]) -> set[str]:
+    """Returns the names of the chosen runs and of those that belong to them.
 
-    `only` has the names of the runs to read. None means all of them.
+    A study brings exactly its stages. Raises UsageError for a name that the storage does not have.
     """
-    read = _read_in_parallel(
-        all_runs(storage) if only is None else (RunFolder(storage, n) for n in only)
+    records, unreadable = _read_each(_read_record, all_runs(storage))
+    studies = {study.name: study for study in all_studies(storage)}
+    known, selected = [*records, *unreadable, *studies], set[str]()
+    for name in names:
+        if name not in known:
+            raise UsageError(
+                f'There is no run, sweep or study "{name}" in {storage}.'
+                f"{did_you_mean(name, known)} `virtex status` lists them."
+            )
+        if name in studies:
+            stages = studies[name].stages()
+            selected |= {s["name"] for s in stages if s["label"] not in _STAGES_WITHOUT_RUN}
+        if name in unreadable:
+            selected.add(name)
+        for each, record in records.items():
+            if name in (each, record.about.get("parent_run")):
+                selected |= _with_scores(each, records)
+    return selected
+
+
+def _with_scores(name: str, records: Mapping[str, RunRecord]) -> set[str]:
+    """Returns a run, those that score its backbone, and the same tasks on its starting weights."""
+    training = records[name]
+    scores = {
+        other: (record.task, record.inputs.get("data"))
+        for other, record in records.items()
+        if record.task != PRETRAIN and scores_backbone_of(record, name, training)
+    }
+    starts = (
+        other
+        for other, record in records.items()
+        if scores_start_of(record, training)
+        and (record.task, record.inputs.get("data")) in scores.values()
     )
-    wanted = sorted(read)
-
-    def with_backbone_run(run: Run, visited: tuple[str, ...]) -> Run:
-        """Returns the run linked to its backbone's run, which is read even if not in `only`.
-
-        Whether a score is comparable depends on how its backbone was trained.
-        """
-        name = str(run.about.get("backbone_run", run.name))
-        if name in visited or not is_plain_name(name):
-            return run
-        if name not in read and only is not None:
-            read.update(_read_in_parallel([RunFolder(storage, name)]))
-        source = read.get(name)
-        # The name may have been reused for another experiment since then.
-        if isinstance(source, Run) and source.record.identity in run.record.inputs.values():
-            return replace(run, backbone_run=with_backbone_run(source, (*visited, name)))
-        return run
-
-    runs = [
-        with_backbone_run(run, (name,)) for name in wanted if isinstance(run := read[name], Run)
-    ]
-    unreadable = {name: why for name in wanted if isinstance(why := read[name], str)}
-    return sorted(runs, key=lambda run: run.record.started), unreadable
+    return {name, *scores, *starts}
 
 
-def read_records(storage: Location) -> dict[str, RunRecord | None]:
-    """Returns the record of every run by name, with None for one that cannot be read."""
+def read_runs(storage: Location, names: Collection[str] | None) -> tuple[Runs, dict[str, str]]:
+    """Returns the named runs or else all, oldest first, and why each other one cannot be read."""
+    folders = all_runs(storage) if names is None else [RunFolder(storage, n) for n in sorted(names)]
+    read, unreadable = _read_each(_read_run, folders)
+    runs = sorted(read.values(), key=lambda run: run.record.started)
+    # Whether a score is comparable depends on its backbone's run, so that one is read too.
+    unlinked = list(runs)
+    for run in unlinked:
+        name = str(run.about.get("backbone_run", ""))
+        if names is not None and is_plain_name(name) and name not in read:
+            found, _ = _read_each(_read_run, [RunFolder(storage, name)])
+            read |= found
+            unlinked += found.values()
+        if name in read and scores_backbone_of(run.record, name, read[name].record):
+            run.backbone_run = read[name]
+    _name_datasets([run for run in runs if run.is_on_own_data])
+    return runs, unreadable
 
-    def read(folder: RunFolder) -> tuple[str, RunRecord | None]:
-        try:
-            return folder.name, _checked_record(folder)
-        except _DAMAGE_ERRORS:
-            return folder.name, None
 
+def _name_datasets(runs: Runs) -> None:
+    """Sets each run's `dataset_title`. Datasets of one name get the start of their identity too."""
+
+    def name_of(run: ReportedRun) -> str:
+        facts = run.about | run.result
+        if run.task == CAPTIONING:  # the labelled images often have the captioned ones' name
+            return f"{facts.get('dataset')} (captions)"
+        folder = str(facts.get("data", "")).rstrip("/").rpartition("/")[2]
+        return str(facts.get("dataset_name") or folder)
+
+    by_data = group_runs(runs, lambda run: run.data_identity)
+    uses = Counter(name_of(same[0]) for same in by_data.values())
+    for identity, same in by_data.items():
+        name = name_of(same[0])
+        for run in same:
+            run.dataset_title = name if uses[name] == 1 else f"{name} ({identity[:8]})"
+
+
+def _read_each(
+    read: Callable[[RunFolder], Value], folders: Sequence[RunFolder]
+) -> tuple[dict[str, Value], dict[str, str]]:
+    """Returns what `read` gives for each run by name, and why it failed for the others."""
     with ThreadPoolExecutor(_READER_THREADS) as pool:
-        return dict(pool.map(read, all_runs(storage)))
+        reads = {folder.name: pool.submit(read, folder) for folder in folders}
+    values, problems = {}, {}
+    for name, outcome in reads.items():
+        try:
+            values[name] = outcome.result()
+        except PipelineError as error:
+            problems[name] = str(error)
+        except _DAMAGE_ERRORS as error:
+            problems[name] = f"Its files are damaged ({type(error).__name__}: {error})."
+    return values, problems
 
 
-def _checked_record(folder: RunFolder) -> RunRecord | None:
-    """Returns a run's record, if it has started. Raises DamagedError for a wrong type in it."""
-    record = folder.record()
+def _read_record(folder: RunFolder) -> RunRecord:
+    """Returns a run's record. Raises if there is none, or if it has a value of the wrong type."""
+    if not (record := folder.record()):
+        raise UsageError("It has not started.")
     for field, kind in _RECORD_TYPES.items():
-        if record and not isinstance(getattr(record, field), kind):
+        if not isinstance(getattr(record, field), kind):
             raise DamagedError(f'run.json is damaged: its "{field}" has the wrong type.')
     return record
 
 
-def _read_in_parallel(folders: Iterable[RunFolder]) -> dict[str, Run | str]:
-    """Returns what `_read_run` gives for each folder, by run name."""
-    with ThreadPoolExecutor(_READER_THREADS) as pool:
-        return dict(pool.map(lambda folder: (folder.name, _read_run(folder)), folders))
-
-
-def _read_run(folder: RunFolder) -> Run | str:
-    """Returns the run in a folder, or a sentence that says why it cannot be read."""
-    try:
-        if not (record := _checked_record(folder)):
-            return "It has not started."
-        if result := folder.result():
-            if not isinstance(result.get("metrics", {}), dict):
-                return 'result.json is damaged: its "metrics" has the wrong type.'
-            return Run(folder, record, result, "done", finite_number(result, "seconds"))
-        status = "running" if is_lease_held(folder.location) else "unfinished"
-    except PipelineError as error:
-        return str(error)
-    except _DAMAGE_ERRORS as error:
-        return f"Its files are damaged ({type(error).__name__}: {error})."
-    run = Run(folder, record, {}, status, None)
-    return replace(run, seconds=finite_number((run.rows() or [{}])[-1], "train_seconds"))
+def _read_run(folder: RunFolder) -> ReportedRun:
+    """Returns a run with its record, its result and its status."""
+    record, result = _read_record(folder), folder.result() or {}
+    if not isinstance(result.get("metrics", {}), dict):
+        raise DamagedError('result.json is damaged: its "metrics" has the wrong type.')
+    status = "done" if result else "running" if is_lease_held(folder.location) else "unfinished"
+    return ReportedRun(folder, record, result, status)

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from pipeline.report.classes import MAX_CLASSES
+from pipeline.report.datasets import MAX_CLASSES
 from pipeline.tasks.class_scores import class_scores
 
 pytestmark = pytest.mark.usefixtures("untracked")

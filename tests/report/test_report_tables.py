@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pipeline.report.annotation import AnnotationHours
-from pipeline.report.scores import scored_tasks
+from pipeline.report.runs import scored_tasks
 from pipeline.task_table import TRANSFER_TASKS, TaskEntry
 from tests.report.stored_runs import REAL_SIZES
 
