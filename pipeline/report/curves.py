@@ -9,7 +9,7 @@ from pipeline.recipes.keys import PRETRAIN
 from pipeline.report.document import MAX_LINES, Chart, Figure, Point, Section
 from pipeline.report.runs import ReportedRun, Runs, finite_number, group_runs, scored_tasks
 from pipeline.report.scores import format_settings, metric_title
-from pipeline.runs.folder import Row
+from pipeline.runs.run import Row
 
 MAX_POINTS = 120
 MAX_FIGURES = 20

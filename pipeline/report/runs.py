@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from pipeline.errors import DamagedError, PipelineError, UsageError, did_you_mean
+from pipeline.errors import PipelineError, UsageError, did_you_mean
 from pipeline.io.storage import Location, is_plain_name
 from pipeline.recipes.keys import CAPTIONING, PRETRAIN, Settings, identity_settings
-from pipeline.runs.folder import Result, Row, RunFolder, RunRecord, all_runs, all_studies
-from pipeline.runs.lease import is_lease_held
+from pipeline.runs.run import Result, Row, Run, RunRecord, StudyFolder
 from pipeline.task_table import TRANSFER_TASKS
 
 PRETRAINING_METRICS = (
@@ -26,11 +25,6 @@ PRETRAINING_METRICS = (
 _DAMAGE_ERRORS = (PipelineError, ValueError, KeyError, TypeError, AttributeError, PermissionError)
 _READER_THREADS = 16  # object storage is slow to answer, but takes many requests at once
 _STAGES_WITHOUT_RUN = ("shard", "report")
-_RECORD_TYPES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(("task", "recipe"), str),
-    **dict.fromkeys(("settings", "inputs", "about"), dict),
-    **dict.fromkeys(("steps", "started"), (int, float)),
-}
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -40,12 +34,12 @@ Value = TypeVar("Value")
 class ReportedRun:
     """A stored run as it was when the report read it, with its links to the other runs."""
 
-    folder: RunFolder
+    stored: Run
     record: RunRecord
     result: Result
     """Empty until the run has finished."""
     status: str
-    """`done`, `running` or `unfinished`. Storage does not tell a failure from an interruption."""
+    """`done`, `running` or `unfinished`, which is also the status of a run that failed."""
     backbone_run: ReportedRun | None = None
     """The run that trained this run's backbone, if the storage still has it."""
     dataset_title: str = ""
@@ -54,7 +48,7 @@ class ReportedRun:
     @property
     def name(self) -> str:
         """The run's name."""
-        return self.folder.name
+        return self.stored.name
 
     @property
     def task(self) -> str:
@@ -137,7 +131,7 @@ class ReportedRun:
     def rows(self) -> list[Row] | None:
         """Returns the logged rows that have a step, or None if `metrics.jsonl` is damaged."""
         try:
-            return [row for row in self.folder.rows() if finite_number(row, "step") is not None]
+            return [row for row in self.stored.rows() if finite_number(row, "step") is not None]
         except _DAMAGE_ERRORS:
             return None
 
@@ -202,8 +196,8 @@ def select_runs(storage: Location, names: Sequence[str]) -> set[str]:
 
     A study brings exactly its stages. Raises UsageError for a name that the storage does not have.
     """
-    records, unreadable = _read_each(_read_record, all_runs(storage))
-    studies = {study.name: study for study in all_studies(storage)}
+    records, unreadable = _read_each(_read_record, Run.all(storage))
+    studies = {study.name: study for study in StudyFolder.all(storage)}
     known, selected = [*records, *unreadable, *studies], set[str]()
     for name in names:
         if name not in known:
@@ -241,15 +235,15 @@ def _with_scores(name: str, records: Mapping[str, RunRecord]) -> set[str]:
 
 def read_runs(storage: Location, names: Collection[str] | None) -> tuple[Runs, dict[str, str]]:
     """Returns the named runs or else all, oldest first, and why each other one cannot be read."""
-    folders = all_runs(storage) if names is None else [RunFolder(storage, n) for n in sorted(names)]
-    read, unreadable = _read_each(_read_run, folders)
+    stored = Run.all(storage) if names is None else [Run(storage, n) for n in sorted(names)]
+    read, unreadable = _read_each(_read_run, stored)
     runs = sorted(read.values(), key=lambda run: run.record.started)
     # Whether a score is comparable depends on its backbone's run, so that one is read too.
     unlinked = list(runs)
     for run in unlinked:
         name = str(run.about.get("backbone_run", ""))
         if names is not None and is_plain_name(name) and name not in read:
-            found, _ = _read_each(_read_run, [RunFolder(storage, name)])
+            found, _ = _read_each(_read_run, [Run(storage, name)])
             read |= found
             unlinked += found.values()
         if name in read and scores_backbone_of(run.record, name, read[name].record):
@@ -277,11 +271,11 @@ def _name_datasets(runs: Runs) -> None:
 
 
 def _read_each(
-    read: Callable[[RunFolder], Value], folders: Sequence[RunFolder]
+    read: Callable[[Run], Value], stored: Sequence[Run]
 ) -> tuple[dict[str, Value], dict[str, str]]:
     """Returns what `read` gives for each run by name, and why it failed for the others."""
     with ThreadPoolExecutor(_READER_THREADS) as pool:
-        reads = {folder.name: pool.submit(read, folder) for folder in folders}
+        reads = {run.name: pool.submit(read, run) for run in stored}
     values, problems = {}, {}
     for name, outcome in reads.items():
         try:
@@ -293,20 +287,15 @@ def _read_each(
     return values, problems
 
 
-def _read_record(folder: RunFolder) -> RunRecord:
-    """Returns a run's record. Raises if there is none, or if it has a value of the wrong type."""
-    if not (record := folder.record()):
+def _read_record(stored: Run) -> RunRecord:
+    """Returns a run's record, or raises UsageError if there is none."""
+    if not (record := stored.record()):
         raise UsageError("It has not started.")
-    for field, kind in _RECORD_TYPES.items():
-        if not isinstance(getattr(record, field), kind):
-            raise DamagedError(f'run.json is damaged: its "{field}" has the wrong type.')
     return record
 
 
-def _read_run(folder: RunFolder) -> ReportedRun:
+def _read_run(stored: Run) -> ReportedRun:
     """Returns a run with its record, its result and its status."""
-    record, result = _read_record(folder), folder.result() or {}
-    if not isinstance(result.get("metrics", {}), dict):
-        raise DamagedError('result.json is damaged: its "metrics" has the wrong type.')
-    status = "done" if result else "running" if is_lease_held(folder.location) else "unfinished"
-    return ReportedRun(folder, record, result, status)
+    record, result = _read_record(stored), stored.result() or {}
+    status = "done" if result else "running" if stored.status() == "running" else "unfinished"
+    return ReportedRun(stored, record, result, status)

@@ -76,7 +76,7 @@ def compare(candidates: Sequence[Runs], *ignored: str) -> Iterator[Comparison]:
         }
 
     candidate_of = {run: index for index, own in enumerate(candidates) for run in own}
-    by_task = group_runs(candidate_of, lambda run: run.task)
+    by_task = group_runs(sorted(candidate_of, key=lambda r: r.record.started), lambda r: r.task)
     for task in filter(by_task.__contains__, scored_tasks()):
         groups = group_runs(by_task[task], lambda r: fingerprint([r.data_identity, protocol(r)]))
         protocols = [protocol(group[0]) for group in groups.values()]
@@ -86,7 +86,7 @@ def compare(candidates: Sequence[Runs], *ignored: str) -> Iterator[Comparison]:
             yield Comparison(
                 task,
                 _describe_data(group[0], with_identity=data_differs),
-                _describe_settings(own, protocols),
+                join_phrases(_describe_shots(group[0]), _describe_differences(own, protocols)),
                 [by_candidate.get(index, []) for index in range(len(candidates))],
             )
 
@@ -101,19 +101,21 @@ def _describe_data(run: ReportedRun, *, with_identity: bool) -> str:
     return f"on {count_with_noun(int(run.count('eval_images')), 'image')} of {where}{identity}"
 
 
-def _describe_settings(own: Settings, everyone: Sequence[Settings]) -> str:
-    """Returns a protocol's shots, and its values of the other keys on which protocols differ."""
+def _describe_shots(run: ReportedRun) -> str:
+    """Returns a phrase for a few-shot run's images per class, and "" for another run."""
+    shots = finite_number(run.record.settings, _SHOTS)
+    return f"{count_with_noun(int(shots), 'shot')} per class" if shots else ""
+
+
+def _describe_differences(own: Settings, everyone: Sequence[Settings]) -> str:
+    """Returns a protocol's values of the keys on which the protocols differ, except the shots."""
 
     def value(settings: Settings, key: str) -> Any:
         return settings.get(key, DEFAULTS.get(key))
 
     keys = dict.fromkeys(key for settings in everyone for key in settings if key != _SHOTS)
     differing = [k for k in keys if any(value(each, k) != value(own, k) for each in everyone)]
-    shots = finite_number(own, _SHOTS)
-    return join_phrases(
-        f"{count_with_noun(int(shots), 'shot')} per class" if shots else "",
-        format_settings({key: value(own, key) for key in differing}),
-    )
+    return format_settings({key: value(own, key) for key in differing})
 
 
 def score_cell(runs: Runs, metric: str, expected: int = 1, of_class: str | None = None) -> Cell:

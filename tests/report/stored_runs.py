@@ -12,7 +12,7 @@ from pipeline.recipes.files import read_recipe
 from pipeline.recipes.keys import settings_of
 from pipeline.recipes.resolve import resolve
 from pipeline.report.command import report
-from pipeline.runs.folder import RunFolder, RunRecord
+from pipeline.runs.run import Run, RunRecord
 
 REAL_SIZES = {
     "pretrain": (118_287, 5_000),
@@ -42,7 +42,7 @@ class Store:
     def add(self, name, task, metrics, *, recipe="paper", settings=(), inputs=(), **more):
         """Without metrics it is unfinished. `more` is `rows`, `result`, or goes to `about`."""
         run, rows, result = (
-            RunFolder(self.storage, name),
+            Run(self.storage, name),
             more.pop("rows", ()),
             more.pop("result", {}),
         )
@@ -69,7 +69,7 @@ class Store:
 
     def measure(self, name, task, backbone, metrics, data="/data/real", **more):
         """`backbone` is a run's folder, `random`, or a file."""
-        if isinstance(backbone, RunFolder):
+        if isinstance(backbone, Run):
             kind, label, identity = "run", backbone.name, backbone.record().identity
             more["backbone_run"] = label
         else:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.runs.folder import StudyFolder
+from pipeline.runs.run import StudyFolder
 
 pytestmark = pytest.mark.usefixtures("untracked")
 

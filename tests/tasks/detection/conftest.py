@@ -8,7 +8,7 @@ from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.tasks import detection
 from pipeline.tasks.base import open_task
 from pipeline.train.world import World
@@ -51,7 +51,7 @@ def finetuned(tmp_path, configured):
     def finetune(task, root, *settings, name="run", supervised=False):
         config, storage = configured(task, *settings), Location.parse(tmp_path / "store")
         backbone = find_backbone("random", storage, config).load().module()
-        run, root = RunFolder(storage, name), Location.parse(root)
+        run, root = Run(storage, name), Location.parse(root)
         data = open_task(task, root, config, Hasher(storage))
         planned = task, data.summary.identity, data.images, None, supervised
         outcome = detection.finetune(*planned, backbone, config, run, World.single_process())

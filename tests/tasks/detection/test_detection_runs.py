@@ -11,7 +11,7 @@ from pycocotools import mask as run_lengths
 from pipeline.errors import PipelineError
 from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.tasks.detection import read_dataset
 from pipeline.tasks.detection.batches import TrainingBatches
 from pipeline.tasks.detection.detector import Detector
@@ -212,9 +212,7 @@ def test_a_killed_run_resumes_to_the_same_weights(virtex, small, coco):
         more = "--name", name, "--backbone", "random", "--local", *settings
         return virtex.start(*command("lvis", coco, *more, small("DATALOADER.REPEAT_THRESHOLD=0.5")))
 
-    whole, killed = (
-        RunFolder(Location.parse(virtex.storage), name) for name in ("whole", "killed")
-    )
+    whole, killed = (Run(Location.parse(virtex.storage), name) for name in ("whole", "killed"))
     expected = start("whole").finish().json
     first = start("killed")
     first.until(Checkpoints(killed.checkpoints).steps)
@@ -241,7 +239,7 @@ def test_two_workers_train_from_s3_with_one_batch_norm(on_cluster, finetuned, sm
     result = on_cluster.start(*command("coco", storage / "coco", *more)).finish().json
     assert (result["workers"], result["nodes"], result["eval_images"]) == (2, 2, 4)
     assert result["metrics"]["mask_AP"] >= 0
-    run = RunFolder(storage, result["name"])
+    run = Run(storage, result["name"])
     assert len(run.pictures.names()) == 3 and run.rows()[-1]["grad_norm"] > 0
 
     shared = safetensors.torch.load(run.backbone.read_bytes())

@@ -16,8 +16,8 @@ from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
-from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import Experiment, write_run_record
+from pipeline.runs.run import Run
 from pipeline.tasks.base import open_task
 from pipeline.tasks.detection import finetune, load_predictor, predictor
 from tests.releases.conftest import Release, check_out
@@ -38,7 +38,7 @@ EASY = "MODEL.ANCHOR_GENERATOR.SIZES=[[28]]", "MODEL.ROI_HEADS.POSITIVE_FRACTION
 def transfer(virtex, task, root, backbone, *settings):
     given = "--data", root, "--backbone", backbone, "--recipe", "smoke", "--local", "--json"
     result = virtex("transfer", task, *given, *settings).json
-    return result, RunFolder(Location.parse(virtex.storage), result["name"])
+    return result, Run(Location.parse(virtex.storage), result["name"])
 
 
 def predictions(run, files, batch_size=8):
@@ -162,7 +162,7 @@ def test_two_workers_train_a_timm_detector_and_store_what_they_scored(trained, s
     _, _, place = trained
     (tmp_path / "job.json").write_text(json.dumps([str(place), small(*EASY)]))
     run_two_ranks("tests.tasks.detection.test_stored_detectors", tmp_path)
-    run, valid = RunFolder(Location.parse(tmp_path), "two"), place / "shapes/valid"
+    run, valid = Run(Location.parse(tmp_path), "two"), place / "shapes/valid"
     again = rescored(run, valid / "_annotations.coco.json", valid, "bbox")
     assert again == pytest.approx(run.result()["metrics"]["box_AP"], abs=0.01) and again > 0
 
@@ -177,7 +177,7 @@ def fine_tune_on_a_rank(folder, world):
     data = open_task("detect", Location.parse(place) / "shapes", config, Hasher())
     backbone, run = (
         find_backbone(f"{place}/start", storage, config).load().module(),
-        RunFolder(storage, "two"),
+        Run(storage, "two"),
     )
     if world.is_rank_zero:
         write_run_record(Experiment("detect", "smoke", config, {}), run, 30, {})
@@ -201,7 +201,7 @@ def test_runs_of_the_first_release_predict_what_they_scored(virtex, coco, voc, s
     (tmp_path / "code").mkdir()
     release = Release(check_out("f84167c", tmp_path / "code"), virtex.storage, {}, {})
     results = list(map(json.loads, release.start(*commands).finish().out.splitlines()))
-    masks, boxes = (RunFolder(Location.parse(virtex.storage), each["name"]) for each in results)
+    masks, boxes = (Run(Location.parse(virtex.storage), each["name"]) for each in results)
     assert not masks.model.is_file()
     again = rescored(masks, coco / "annotations/instances_val2017.json", coco / "val2017", "bbox")
     assert again == pytest.approx(results[0]["metrics"]["box_AP"], abs=0.01) and again > 0
