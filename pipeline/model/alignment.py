@@ -73,7 +73,9 @@ class Alignment(nn.Module):
             self.whitening = nn.Buffer(_whitening(noise, 0.1))
             self.features = nn.Buffer(F.normalize(start @ self.whitening))
         targets, captions = self._smoothed(pooled, words)
-        self.to_features = nn.Buffer(ridge(captions, targets, 0.1))
+        self.to_features = nn.Buffer(
+            solver.ridge(captions, targets, solver.relative_penalty(captions, 0.1))
+        )
         self.candidates = nn.Buffer(F.normalize(captions @ self.to_features))
 
     def forward(self, pooled: Tensor, start: Tensor, words: Tensor) -> Tensor:
@@ -111,14 +113,9 @@ def _mean_of(rows: Tensor, positions: Tensor) -> Tensor:
     return F.embedding_bag(positions, rows, mode="mean")
 
 
-def _regularised_gram(rows: Tensor, penalty: float) -> Tensor:
-    """Returns the rows' Gram matrix, with `penalty` times its mean eigenvalue on the diagonal."""
-    gram = rows.T @ rows
-    gram.diagonal().add_(penalty * gram.diagonal().mean() + 1e-6)
-    return gram
-
-
 def _whitening(rows: Tensor, penalty: float) -> Tensor:
     """Returns the symmetric matrix that gives the rows about equal variance in every direction."""
-    variances, directions = torch.linalg.eigh(_regularised_gram(rows, penalty))
+    gram = rows.T @ rows
+    gram.diagonal().add_(solver.relative_penalty(rows, penalty))
+    variances, directions = torch.linalg.eigh(gram)
     return directions * variances.rsqrt() @ directions.T

@@ -1,7 +1,7 @@
 """Finds the backbone behind a name: a run, a file, a timm model or folder, or a baseline."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -9,21 +9,20 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from pipeline.config import TIMM, Architecture, Config, DataConfig, ModelConfig
+from pipeline.config import TIMM, Architecture, Config, ModelConfig
 from pipeline.data.images.preprocessing import Preprocessing
-from pipeline.data.images.value_range import ValueRange, parse_value_range
 from pipeline.data.seeds import seed_for
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.io.hub import download_from_hub
 from pipeline.io.serialization import checksum, fingerprint
-from pipeline.io.storage import Location, access_errors, is_plain_name
+from pipeline.io.storage import Location, access_errors
 from pipeline.model.backbone import BackboneSpec
 from pipeline.model.backbone_settings import build_backbone, declared_spec, trained_spec
 from pipeline.model.formats.external import BackboneWeights, read_backbone, read_tensors
 from pipeline.model.formats.timm import read_timm_folder, timm_weights
 from pipeline.model.timm_backbone import timm_config, timm_spec
-from pipeline.recipes.keys import DEFAULTS, nest
-from pipeline.runs.folder import RunFolder, all_runs, require_record
+from pipeline.recipes.keys import SWEEP, Settings
+from pipeline.runs.run import BASELINES, Run, config_of
 
 _HUB_FILE = "model.safetensors"
 _TIMM_RESNET_DEFAULTS = (("in_chans", 3), ("global_pool", "avg"), ("output_stride", 32))
@@ -40,20 +39,20 @@ class BackboneSource:
     identity: str
     spec: BackboneSpec
     load: Callable[[], BackboneWeights]
-    run: RunFolder | None = None
+    run: Run | None = None
     """The run that makes it, if any."""
     licence: str | None = None
     """The licence that timm's weights or a timm folder declare, if any."""
 
     def preprocessing(self) -> Preprocessing:
         """Returns the steps that the weights carry. Its run must have finished."""
-        return self.spec.preprocessing.with_range(self.stored_range())
-
-    def stored_range(self) -> ValueRange | None:
-        """Returns the value range that it was trained with, if any. Its run must have finished."""
         record = self.run.record() if self.run else None
-        stored = record.about.get("value_range") if record else self.spec.value_range
-        return parse_value_range(stored, f"The value range of {self.label}")
+        estimated = record.about.get("value_range") if record else None  # the settings lack it
+        return self.spec.preprocessing.with_range(estimated, f"The value range of {self.label}")
+
+    def stored_range(self) -> tuple[float, float] | None:
+        """Returns the value range that it was trained with, if any. Its run must have finished."""
+        return self.preprocessing().value_range
 
     @property
     def architecture(self) -> str:
@@ -76,16 +75,15 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
         return _from_timm(model.backbone) if model.backbone.startswith(TIMM) else _imagenet(model)
     if name.startswith(TIMM):
         return _from_timm(name)
-    with access_errors(storage, "read the storage"):
-        if is_plain_name(name) and (run := RunFolder(storage, name)).record():
-            return finished_backbone(run)
+    if run := Run.find(storage, name):
+        return finished_backbone(run)
     path = Location.parse(name)
     with access_errors(path, "read"):
         if path.is_file():
             return _from_file(path)
         if path.is_folder():
             return _from_folder(path)
-        known = ["random", "imagenet", *(each.name for each in all_runs(storage))]
+        known = [*BASELINES, *(each.name for each in Run.all(storage))]
     timm_name = f"{TIMM}{path.name}" if name.startswith("timm/") else f"{TIMM}NAME"
     raise UsageError(
         f'Unknown backbone "{name}": {storage} has no such run, and there is no file '
@@ -94,22 +92,18 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
     )
 
 
-def run_backbone(run: RunFolder, identity: str, settings: Mapping[str, Any]) -> BackboneSource:
+def run_backbone(run: Run, identity: str, settings: Settings) -> BackboneSource:
     """Returns a run's backbone. The run need not have started, so later stages can be planned."""
-    values = nest(DEFAULTS | dict(settings))
-    model = ModelConfig.from_json(values["model"])
-    spec = trained_spec(model, DataConfig(**values["data"]))
+    config = config_of(settings)
+    spec = trained_spec(config.model, config.data)
     return BackboneSource("run", run.name, identity, spec, partial(_read_file, run.backbone), run)
 
 
-def finished_backbone(run: RunFolder) -> BackboneSource:
+def finished_backbone(run: Run) -> BackboneSource:
     """Returns a run's backbone. Raises UsageError unless the run has finished and stored one."""
-    record = require_record(run)
-    if record.task == "sweep" or not run.result():
-        why = "is a sweep: name a trial" if record.task == "sweep" else "has not finished"
-        raise UsageError(f'Run "{run.name}" {why}. `virtex status` lists the runs.')
-    if message := run.missing_backbone_message():
-        raise UsageError(message)
+    if (record := run.record()) and record.task == SWEEP:
+        raise UsageError(f'Run "{run.name}" is a sweep: name a trial. `virtex status` lists them.')
+    record, _ = run.finished(run.backbone)
     return run_backbone(run, record.identity, record.settings)
 
 
@@ -119,14 +113,10 @@ def as_resnet(source: BackboneSource) -> BackboneSource | None:
     timm's plain ResNets are: they have the same layers under the same names.
     """
     spec = source.spec
-    resnet = BackboneSpec(
-        spec.architecture.removeprefix(TIMM).partition(".")[0], value_range=spec.value_range
-    )
-    changed = {k: v for k, v in spec.arguments.items() if (k, v) not in _TIMM_RESNET_DEFAULTS}
-    plain = BackboneSpec(
-        resnet.architecture, changed, spec.mean, spec.std, value_range=spec.value_range
-    )
-    if not (plain == resnet and resnet.architecture in get_args(Architecture)):
+    name = spec.architecture.removeprefix(TIMM).partition(".")[0]
+    resnet = replace(spec, architecture=name, arguments={}, image_size=224, crop=None)
+    is_plain = all(argument in _TIMM_RESNET_DEFAULTS for argument in spec.arguments.items())
+    if not (is_plain and resnet.is_usual_resnet and name in get_args(Architecture)):
         return None
     return replace(source, spec=resnet, load=lambda: replace(source.load(), spec=resnet))
 

@@ -8,8 +8,11 @@ import ctypes
 import io
 import mmap
 import pickle
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -20,6 +23,23 @@ _LARGE_BYTES = 2**16
 _move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memmove", ctypes.PyDLL(None))
 )
+_CLOSE_ON_EXEC = 1
+
+
+@contextmanager
+def memory_file() -> Iterator[tuple[IO[bytes], Path]]:
+    """Yields an empty file in memory, and a path at which this process can open it again.
+
+    The size limit of /dev/shm does not apply, and a killed process leaves nothing behind. Outside
+    Linux it is an ordinary temporary file.
+    """
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda's Python lacks it in `os`
+    if create and (descriptor := create(b"virtex", _CLOSE_ON_EXEC)) >= 0:
+        with open(descriptor, "w+b") as file:
+            yield file, Path(f"/proc/self/fd/{descriptor}")
+    else:
+        with tempfile.NamedTemporaryFile() as named:
+            yield named, Path(named.name)
 
 
 class BatchFile:

@@ -1,4 +1,4 @@
-"""Builds a checkpoint's safetensors file without holding the GIL for long.
+"""Builds and writes a checkpoint's safetensors file without holding the GIL for long.
 
 `safetensors.torch.save` holds the GIL while it copies, which stops training. Here each tensor is
 copied from the device straight to its place in the file's content.
@@ -11,6 +11,9 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
+
+from pipeline.io.storage import Location
+from pipeline.train.batch_transfer import memory_file
 
 _DTYPE_NAMES = {
     torch.uint64: "U64",
@@ -74,3 +77,17 @@ def safetensors_content(
         place.view(tensor.shape).copy_(tensor.detach())
         offset += tensor.nbytes
     return content
+
+
+def write_buffer(content: memoryview, file: Location) -> None:
+    """Writes the file atomically, as `Location.write_bytes` does.
+
+    A remote storage's client gets a file to read, because it would copy bytes with the GIL held.
+    """
+    if file.is_local:
+        file.write_bytes(content)  # type: ignore[arg-type]
+        return
+    with memory_file() as (copy, path):
+        copy.write(content)
+        copy.flush()
+        file.upload(path)

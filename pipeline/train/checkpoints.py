@@ -14,11 +14,10 @@ import safetensors.torch
 from torch import Tensor
 
 from pipeline.errors import DamagedError, PipelineError
-from pipeline.io.background_write import write_buffer
 from pipeline.io.serialization import checksum, fingerprint, to_json
 from pipeline.io.storage import Location
-from pipeline.runs.folder import Row, RunFolder, metrics_poll_seconds
-from pipeline.train.checkpoint_file import ReusedMemory, safetensors_content
+from pipeline.runs.run import Row, Run, metrics_poll_seconds
+from pipeline.train.checkpoint_file import ReusedMemory, safetensors_content, write_buffer
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +130,7 @@ class Checkpoints:
 class RunWriter:
     """Writes rank 0's metrics and checkpoints in order, on a background thread."""
 
-    def __init__(self, run: RunFolder, logged: int, keep: int) -> None:
+    def __init__(self, run: Run, logged: int, keep: int) -> None:
         self.run, self.keep = run, keep
         self.checkpoints = Checkpoints(run.checkpoints)
         run.checkpoints.discard_partial_writes()

@@ -5,12 +5,12 @@ import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from pipeline.errors import UsageError
-from pipeline.model.small_grids import multiply_on_small_grids
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -43,8 +43,6 @@ class Precision:
     def place(self, model: nn.Module) -> None:
         """Moves a model to the device, in the fastest memory layout."""
         model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if (self.device.type, self.name) == ("cpu", "fp32"):
-            multiply_on_small_grids(model)
 
 
 def choose_precision(setting: str, device: torch.device) -> Precision:
@@ -78,20 +76,19 @@ def without_tf32() -> Iterator[None]:
     By default cuDNN rounds their inputs to TF32's ten bits. Torch has an old and a new switch for
     each, and refuses to read the old one while they disagree, so this sets both.
     """
+    cudnn: Any = torch.backends.cudnn
+    matmul: Any = torch.backends.cuda.matmul
     with ExitStack() as undo:
-        for library, operators in (("cudnn", ("conv", "rnn")), ("cublas", ("matmul",))):
-            read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-            before = {operator: read("cuda", operator) for operator in operators}
-            if "tf32" not in before.values():
+        for library, operators in ((cudnn, (cudnn.conv, cudnn.rnn)), (matmul, (matmul,))):
+            if all(each.fp32_precision != "tf32" for each in operators):
                 continue
-            for operator, value in before.items():
-                undo.callback(write, "cuda", operator, value)
+            for each in operators:
+                undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
             with suppress(RuntimeError):  # the caller has used the new switch
-                set_old = getattr(torch._C, f"_set_{library}_allow_tf32")
-                undo.callback(set_old, getattr(torch._C, f"_get_{library}_allow_tf32")())
-                set_old(False)
-            for operator in operators:
-                write("cuda", operator, "ieee")
+                undo.callback(setattr, library, "allow_tf32", library.allow_tf32)
+                library.allow_tf32 = False
+            for each in operators:
+                each.fp32_precision = "ieee"
         yield
 
 

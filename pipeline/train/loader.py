@@ -15,10 +15,9 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from pipeline.errors import PipelineError, WorkerLostError, disk_full_errors
-from pipeline.io.memory_file import memory_file
 from pipeline.stopping import hangs
 from pipeline.stopping.signals import block_signals_in_children
-from pipeline.train.batch_transfer import BatchFile
+from pipeline.train.batch_transfer import BatchFile, memory_file
 from pipeline.train.world import World
 
 Batch = dict[str, Any]

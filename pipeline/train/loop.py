@@ -8,7 +8,7 @@ import torch
 
 from pipeline.config import Config
 from pipeline.data.order import micro_batches
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.stopping import hangs
 from pipeline.train.auto_compile import choose_mode
 from pipeline.train.checkpoints import Checkpoints
@@ -20,7 +20,7 @@ from pipeline.train.task import Metrics, Task
 from pipeline.train.world import World
 
 
-def train(task: Task, config: Config, run: RunFolder, world: World) -> TrainState:
+def train(task: Task, config: Config, run: Run, world: World) -> TrainState:
     """Trains the task's model from the run's last checkpoint, and returns the final state.
 
     Every rank calls this. Afterwards each rank's model has the last weights and is in eval mode.
@@ -76,7 +76,7 @@ def step_batches(
 
 @torch.no_grad()
 def _evaluate(
-    task: Task, state: TrainState, config: Config, run: RunFolder, world: World
+    task: Task, state: TrainState, config: Config, run: Run, world: World
 ) -> tuple[Metrics, EarlyStopping]:
     """Runs the evaluations that are due. Returns their scores and the new early-stopping state.
 

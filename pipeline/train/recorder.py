@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config import Config
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.stopping.signals import PreemptionCheckpoint
 from pipeline.train.checkpoints import RunWriter
 from pipeline.train.guard import DivergenceGuard, require_not_diverged
@@ -28,7 +28,7 @@ class Recorder:
         train_step: TrainStep,
         state: TrainState,
         config: Config,
-        run: RunFolder,
+        run: Run,
         world: World,
     ) -> None:
         self.task, self.train_step, self.state = task, train_step, state

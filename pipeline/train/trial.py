@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pipeline.config import Config
 from pipeline.data.order import micro_batches
 from pipeline.errors import WorkerLostError
-from pipeline.model.collectives import without_other_workers
+from pipeline.model.objectives.contrastive import without_other_workers
 from pipeline.stopping import hangs
 from pipeline.train.compiled import Mode
 from pipeline.train.loader import Batch, load_batches, to_device

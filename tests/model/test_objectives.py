@@ -13,7 +13,7 @@ from pipeline.data.tokenizer import EOS, MASK, SOS, UNKNOWN
 from pipeline.model.objectives import OBJECTIVES
 from pipeline.model.objectives.base import Example, Vocabulary
 from pipeline.model.packing import IGNORED, Layout
-from pipeline.model.visual_tokens import random_cells
+from pipeline.model.textual import random_cells
 
 CAPTIONS = [[SOS, 5, 9, UNKNOWN, 5, 7, 11, 12, 13, 6, EOS], [SOS, 8, EOS], [SOS, 4, 4, 19, EOS]]
 CATEGORIES = [[0], [1, 3], [0, 1, 2]]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from pipeline.errors import UsageError, WorkerLostError
 from pipeline.io.storage import Location
-from pipeline.model.collectives import differentiable_sum
+from pipeline.model.objectives.contrastive import differentiable_sum
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.keys import PRETRAIN, identity_settings, settings_of
 from pipeline.recipes.resolve import resolve

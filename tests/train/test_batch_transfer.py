@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from pipeline.errors import PipelineError
-from pipeline.io import memory_file
 from pipeline.train import batch_transfer
 from pipeline.train.loader import load_batches
 from pipeline.train.world import World
@@ -89,7 +88,7 @@ def test_tensors_need_no_descriptor_and_nothing_stays_open():
 
 
 def test_a_system_without_files_in_memory_uses_temporary_ones(monkeypatch):
-    monkeypatch.setattr(memory_file.ctypes, "CDLL", lambda _: object())
+    monkeypatch.setattr(batch_transfer.ctypes, "CDLL", lambda _: object())
     for key, batch in enumerate(load_batches(numbered, range(5), CPU, 1)):
         assert batch.equal(numbered(key))
 

@@ -17,51 +17,28 @@ from pipeline.model.backbone_settings import build_backbone
 from pipeline.model.classifier import Classifier, HeadSpec
 from pipeline.model.objectives import objective_class
 from pipeline.model.objectives.base import Objective, Vocabulary
-
-FORMAT_VERSION = 3
-"""A file is written as the lowest version that is enough, so that earlier releases read it too."""
-_MODEL_KEYS_OF_VERSION_1 = {
-    *("backbone", "zero_init_residual", "objective", "width", "depth", "dropout", "init_std"),
-    *("contrast", "imagenet_weights"),
-}
-_MODEL_KEYS_OF_VERSION_3 = {"pre_norm", "parallel_share", "drop_visual_tokens", "global_contrast"}
+from pipeline.runs.migrations import migrate, versioned
 
 
 def save_backbone(weights: Mapping[str, Tensor], spec: BackboneSpec | str, file: Location) -> None:
-    """Writes a backbone's weights, with its spec, or a ResNet's name, in the header."""
+    """Writes a backbone's weights, with its spec in the header. A name stands for a ResNet's."""
     spec = BackboneSpec(spec) if isinstance(spec, str) else spec
-    write_weights(
-        weights, {"format_version": 1, "backbone": spec.architecture} | _spec_metadata(spec), file
-    )
+    write_weights(weights, {"backbone": spec.architecture, "spec": asdict(spec)}, file)
 
 
 def save_model(model: Objective, config: ModelConfig, file: Location) -> None:
     """Writes a whole pretraining model, with all that `load_model` needs to build it."""
-    defaults = asdict(ModelConfig())
-    settings = {
-        key: value
-        for key, value in asdict(config).items()
-        if key in _MODEL_KEYS_OF_VERSION_1 or value != defaults[key]
-    }
-    version = 1 if set(settings) == _MODEL_KEYS_OF_VERSION_1 else 2
-    metadata = {
-        "format_version": version,
-        "model": settings,
-        "vocabulary": asdict(model.vocabulary),
-    }
-    metadata |= _spec_metadata(model.backbone.spec)
-    if _MODEL_KEYS_OF_VERSION_3 & set(settings):
-        metadata["format_version"] = 3
-    write_weights(model.state_dict(), metadata, file)
+    described = {"model": asdict(config), "vocabulary": asdict(model.vocabulary)}
+    write_weights(model.state_dict(), described | {"spec": asdict(model.backbone.spec)}, file)
 
 
 def load_model(file: Location) -> tuple[Objective, ModelConfig]:
     """Returns the model that `save_model` wrote, on the CPU and in eval mode, and its settings."""
-    content = file.read_bytes()
-    metadata = read_metadata(content, file)
+    tensors, metadata = read_weights(file, "a pretraining model", "model", "vocabulary", "spec")
     config = ModelConfig.from_json(metadata["model"])
     model = objective_class(config.objective)(config, Vocabulary(**metadata["vocabulary"]))
-    load_strictly(model, safetensors.torch.load(content), file)
+    model.backbone.spec = BackboneSpec.from_json(metadata["spec"])
+    load_strictly(model, tensors, file)
     return model.eval(), config
 
 
@@ -80,9 +57,7 @@ def save_classifier(model: Classifier, file: Location) -> None:
     """Writes a whole classifier, with its classes and its backbone's spec."""
     spec = model.backbone.spec
     head = {"classes": model.classes, **asdict(model.head_spec)}
-    write_weights(
-        model.state_dict(), {"format_version": 2, "spec": asdict(spec), "classifier": head}, file
-    )
+    write_weights(model.state_dict(), {"spec": asdict(spec), "classifier": head}, file)
 
 
 def read_classifier(file: Location) -> Classifier:
@@ -116,16 +91,8 @@ def read_weights(file: Location, what: str, *keys: str) -> tuple[dict[str, Tenso
 def read_metadata(content: bytes, file: Location) -> dict[str, Any]:
     """Returns our metadata from a safetensors file's header; empty for another tool's file."""
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    described: dict[str, Any] = json.loads((header.get("__metadata__") or {}).get("virtex", "{}"))
-    if described.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise UsageError(f"{file} was written by a later release. Upgrade virtex-pipeline.")
-    return described
-
-
-def _spec_metadata(spec: BackboneSpec) -> dict[str, Any]:
-    """Returns the header's entries for a backbone. A ResNet with the usual input needs none."""
-    plain = spec.is_usual_resnet and not spec.value_range
-    return {} if plain else {"format_version": 2, "spec": asdict(spec)}
+    ours = (header.get("__metadata__") or {}).get("virtex")
+    return migrate("weights", json.loads(ours), file) if ours else {}
 
 
 def write_weights(
@@ -137,5 +104,5 @@ def write_weights(
         name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights.items()
     }
     # One entry, because several are written in a random order and the file would not repeat.
-    metadata = {"virtex": json.dumps(redact(description))}
+    metadata = {"virtex": json.dumps(redact(versioned("weights", description)))}
     file.write_bytes(safetensors.torch.save(tensors, metadata))

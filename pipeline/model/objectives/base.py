@@ -15,8 +15,7 @@ from pipeline.config import ModelConfig
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_settings import build_backbone, declared_spec
-from pipeline.model.textual import TextualHead
-from pipeline.model.visual_tokens import random_cells
+from pipeline.model.textual import TextualHead, random_cells
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,24 @@
 """Contrastive learning, as in CLIP: tell which of the batch's captions belongs to which image."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.nn.functional import all_reduce
 
 from pipeline.config import ModelConfig
 from pipeline.errors import UsageError
-from pipeline.model.collectives import differentiable_sum
 from pipeline.model.objectives.base import Example, Objective, Pairs, Vocabulary
 from pipeline.model.packing import Layout, packed_layout
 from pipeline.model.textual import TextEncoder, initialise
 
 FIRST_SCALE, LARGEST_SCALE = 1 / 0.07, 100
+
+_alone = ContextVar("alone", default=False)
 
 
 class Contrastive(Objective):
@@ -174,3 +178,22 @@ def _cross_entropies(
         return F.cross_entropy(
             logits.permute(1, 2, 0), right[:, None].expand(-1, 2), reduction="none"
         ).mean(1)
+
+
+@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler, in a driver too
+def differentiable_sum(tensor: Tensor) -> Tensor:
+    """Sums a tensor over the workers, and in the backward pass its gradient.
+
+    It is a planned graph break, so compiled code and CUDA graphs hold no communication.
+    """
+    return tensor.clone() if _alone.get() else all_reduce(tensor)
+
+
+@contextmanager
+def without_other_workers() -> Iterator[None]:
+    """Makes `differentiable_sum` use this worker's tensor alone, within the block."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
