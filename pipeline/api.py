@@ -19,7 +19,7 @@ raises its base class, `PipelineError`. An interrupt saves a checkpoint and rais
 import os
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import Annotated, Any, get_args
 
 from pipeline.config import Architecture, CaptionConfig, TrackingConfig
 from pipeline.errors import DamagedError, PipelineError, UsageError
@@ -35,6 +35,7 @@ from pipeline.runtime.arguments import (
     BatchSize,
     Beam,
     Dataset,
+    Given,
     ImageFolder,
     Images,
     LengthPenalty,
@@ -54,9 +55,6 @@ from pipeline.runtime.arguments import (
 )
 from pipeline.runtime.calls import api_call, exclusive_api_call
 from pipeline.task_table import TRANSFER_TASKS
-
-if TYPE_CHECKING:
-    from pipeline.inference.inputs import Given
 
 __all__ = [
     "DamagedError",
@@ -381,7 +379,7 @@ def run(
 def caption(
     run: PretrainingRun,
     images: Images = (),
-    *more_images: "Given",
+    *more_images: Given,
     data: Dataset = None,
     split: Annotated[
         str | None, Arg("NAME", "the split of --data (default: val, or the dataset's only split)")
@@ -436,7 +434,7 @@ def caption(
 def predict(
     run: Annotated[str, Arg("", "a transfer run or, with --labels, a pretraining run")],
     images: Images = (),
-    *more_images: "Given",
+    *more_images: Given,
     labels: Annotated[
         PathOrUrl | Sequence[str],
         Arg(
@@ -494,7 +492,7 @@ def predict(
 def embed(
     backbone: Backbone,
     images: Images = (),
-    *more_images: "Given",
+    *more_images: Given,
     out: Annotated[PathOrUrl, Arg("FILE.parquet", "the file to write: a path or a URL")],
     data: Dataset = None,
     split: Annotated[str | None, Arg("NAME", "the split of --data")] = None,
@@ -542,7 +540,7 @@ def search(
             several="*",
         ),
     ] = (),
-    *more_images: "Given",
+    *more_images: Given,
     top: Annotated[int, Arg("N", "the number of matches to return", least=1)] = 10,
     html: Annotated[
         PathOrUrl | None, Arg("FILE", "write an HTML page of the matches to this file")

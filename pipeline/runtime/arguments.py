@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from pipeline.config import Config
 from pipeline.errors import UsageError, did_you_mean
@@ -19,7 +19,8 @@ from pipeline.io.storage import Location
 from pipeline.recipes.keys import Settings, flatten
 
 if TYPE_CHECKING:
-    from pipeline.inference.inputs import Given
+    from PIL.Image import Image
+
     from pipeline.recipes.files import Recipe
     from pipeline.runtime.compute import Compute
 
@@ -92,10 +93,10 @@ class Parameter:
 
 
 def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
-    """Returns a function's declared parameters. `*more_images` and the like are left out."""
+    """Returns a function's parameters that are declared with an `Arg`."""
     found = []
     for name, each in inspect.signature(inspect.unwrap(function)).parameters.items():
-        if each.kind != each.VAR_POSITIONAL:
+        if get_origin(each.annotation) is Annotated:
             kind, *_, arg = get_args(each.annotation)
             is_positional = each.kind == each.POSITIONAL_OR_KEYWORD
             types = get_args(kind) or (kind,)
@@ -140,6 +141,7 @@ def choice(what: str, value: object, choices: Collection[str]) -> str:
 # The arguments that several functions share.
 
 PathOrUrl = str | os.PathLike[str]
+Given = Union[PathOrUrl, "Image"]
 UserSettings = Mapping[str, Any] | Sequence[str]
 """Dotted or nested keys with their values, or the `key=value` strings of a command line."""
 
@@ -190,7 +192,7 @@ ImageFolder = Annotated[
     Arg("DIR", "the folder of the images, if they are not found near the captions"),
 ]
 Images = Annotated[
-    "Given | Iterable[Given]",
+    Given | Iterable[Given],
     Arg("IMAGE_OR_FOLDER", "image files or folders, as paths or fsspec URLs", several="*"),
 ]
 BatchSize = Annotated[int, Arg("N", "the number of images per forward pass", 1, 1024)]
