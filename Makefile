@@ -13,7 +13,7 @@ help: ## List these tasks
 
 env: $(READY) ## Build .venv (TORCH=cpu or cuda; the default follows nvidia-smi)
 
-$(READY): environment.yml pyproject.toml
+$(READY): environment.yml pyproject.toml docker/libstdcxx.pth
 ifeq ($(CONDA),)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip # an old one searches for ever for a boto3
@@ -27,6 +27,7 @@ else
 	  rm -rf .venv && $(CONDA) env create --quiet --yes --prefix "$(CURDIR)/.venv" --file $$wanted && \
 	  mv $$wanted .venv/environment.yml; \
 	fi
+	cp docker/libstdcxx.pth .venv/lib/python3.12/site-packages/
 	$(BIN)/python -m pip install --quiet --editable '.[detection,dev]'
 endif
 	-@$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true # Ray starts many processes

@@ -3,6 +3,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.command import REPOSITORY
 
 
@@ -29,3 +31,8 @@ def test_help_imports_none_of_the_libraries_that_take_seconds():
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "doctor" in finished.stdout and "argparse" in imported
     assert not imported & {"torch", "ray", "mlflow", "sklearn", "numpy", "pyarrow", "s3fs"}
+
+
+@pytest.mark.parametrize("first", ["pyarrow", "onnxruntime", "ray", "tokenizers"])
+def test_torch_can_be_imported_after_a_library_with_compiled_code(first):
+    subprocess.run([sys.executable, "-c", f"import {first}, torch, sqlite3"], check=True)
