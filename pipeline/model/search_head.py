@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.io.storage import Location
-from pipeline.model.alignment import centred, ridge
+from pipeline.model.alignment import centred
 from pipeline.model.formats.native import read_weights, write_weights
+from pipeline.model.ridge import relative_penalty, ridge
 
 SCALE = 10.0
 """Turns cosine similarities into logits."""
@@ -67,7 +68,7 @@ def fit_search_head(features: Tensor, texts: Tensor, images: Tensor, captions: i
     head = SearchHead(features.shape[1], texts.shape[1]).to(features.device)
     head.image_mean, head.text_mean = features.mean(0), texts[:captions].mean(0)
     inputs = texts - head.text_mean
-    start = ridge(inputs, centred(features)[images], 0.3)
+    start = ridge(inputs, centred(features)[images], relative_penalty(inputs, 0.3))
     head.text.data = start / start.square().mean().sqrt().clamp_min(1e-12)
     rates = {head.image: 0.001, head.text: 0.03, head.contract: 0.03}
     groups = [{"params": [each], "lr": rates.get(each, 0.003)} for each in head.parameters()]
