@@ -14,9 +14,9 @@ from pipeline.model.formats.authors import Imported, from_authors
 from pipeline.model.formats.external import read_tensors
 from pipeline.model.formats.native import save_backbone, save_model
 from pipeline.recipes.keys import DEFAULTS, IMPORT, settings_of
-from pipeline.runs.folder import Result, named_run
 from pipeline.runs.identity import Experiment, finished_result, write_run_record
 from pipeline.runs.lease import lease
+from pipeline.runs.run import Result, Run
 from pipeline.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def import_run(
     objective: str | None = None,
 ) -> Result:
     """Stores the checkpoint as the finished run `name`, and returns its result."""
-    run = named_run(storage, name)
+    run = Run.named(storage, name)
     require_writable(storage)
     pieces, content = _read_file(tokenizer) if tokenizer else b"", _read_file(checkpoint)
     imported = from_authors(read_tensors(content, checkpoint), checkpoint, objective)

@@ -1,45 +1,83 @@
-"""`virtex status`: lists what the storage holds, and reads a run's metrics."""
+"""`virtex status` and `virtex logs`: what the storage holds, and a run's metrics and log."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from functools import cache
 from typing import Any, TypeVar
 
 from pipeline.data.shards.manifest import DatasetFolder, Split, all_datasets, needed_datasets
-from pipeline.errors import PipelineError, UsageError, did_you_mean
+from pipeline.errors import PipelineError
 from pipeline.io.storage import Location, access_errors
-from pipeline.manage.disk.needs import THREADS, UNREADABLE, why_unreadable
-from pipeline.manage.disk.own_files import CHECKPOINT, list_files, matching, total_bytes
-from pipeline.runs.folder import Row, RunFolder, StudyFolder, all_runs, all_studies
+from pipeline.manage.disk.own_files import (
+    CHECKPOINT,
+    UnreadableError,
+    list_files,
+    matching,
+    reading,
+)
+from pipeline.manage.disk.removal import THREADS, total_bytes
 from pipeline.runs.lease import is_lease_held
-from pipeline.runs.log_files import last_error, runs_failed_before_record
+from pipeline.runs.log_files import read_lines
+from pipeline.runs.run import Row, Run, StudyFolder
 
-Folder = TypeVar("Folder", DatasetFolder, RunFolder, StudyFolder)
+Folder = TypeVar("Folder", DatasetFolder, Run, StudyFolder)
 Entry = dict[str, Any]
 
 
 def status(storage: Location) -> dict[str, Any]:
     """Returns an entry for each stored dataset, run and study."""
     with access_errors(storage, "read the storage"):
-        started = [*all_runs(storage), *runs_failed_before_record(storage)]
-        runs = _describe_all(sorted(started, key=lambda run: run.name), _describe_run)
+        started = (  # a run may fail before it has a record
+            run
+            for run in Run.folders(storage)
+            if run.record_file.is_file() or run.failure_file.is_file()
+        )
+        runs = _describe_all(started, _describe_run)
         by_name = {run["name"]: run for run in runs}
         splits_of = cache(lambda name: DatasetFolder(storage, name).splits())
         datasets = _describe_all(
             all_datasets(storage), lambda dataset: _describe_dataset(dataset, splits_of)
         )
-        studies = _describe_all(all_studies(storage), lambda study: _describe_study(study, by_name))
+        studies = _describe_all(
+            StudyFolder.all(storage), lambda study: _describe_study(study, by_name)
+        )
     return {"datasets": datasets, "runs": runs, "studies": studies}
 
 
 def read_metrics(storage: Location, name: str) -> list[Row]:
     """Returns the rows of a run's metrics file. Raises UsageError if there is no such run."""
-    run = RunFolder(storage, name)
     with access_errors(storage, "read the storage"):
-        if not run.record():
-            hint = did_you_mean(name, (each.name for each in all_runs(storage)))
-            raise UsageError(f'{storage} has no run "{name}".{hint} `virtex status` lists them.')
-        return run.rows()
+        return Run.open(storage, name).rows()
+
+
+def logs(
+    storage: Location,
+    name: str,
+    *,
+    tail: int | None = None,
+    rank: int | None = None,
+    warnings: bool = False,
+) -> dict[str, Any]:
+    """Returns a run's chosen `lines` in time order, the number `stored`, and its last `error`."""
+    run = Run(storage, name)  # the log of a run with a damaged record can be read too
+    with access_errors(storage, "read the storage"):
+        stored, failure = read_lines(run), run.failure()
+        if not (stored or failure):
+            Run.open(storage, name)  # raises if there is no such run
+        if failure and (run.result_file.is_file() or is_lease_held(run.location)):
+            failure = None
+    lines = [
+        line
+        for line in stored
+        if (rank is None or line["rank"] == rank) and not (warnings and line["level"] == "info")
+    ]
+    return {
+        "name": run.name,
+        "lines": lines if tail is None else lines[max(0, len(lines) - tail) :],
+        "stored": len(stored),
+        "error": asdict(failure) if failure else None,
+    }
 
 
 def _describe_all(folders: Iterable[Folder], describe: Callable[[Folder], Entry]) -> list[Entry]:
@@ -47,10 +85,10 @@ def _describe_all(folders: Iterable[Folder], describe: Callable[[Folder], Entry]
 
     def entry(folder: Folder) -> Entry:
         try:
-            return {"name": folder.name} | describe(folder)
-        except UNREADABLE as error:
-            why = why_unreadable(folder.location, error)
-            return {"name": folder.name, "status": "unreadable", "error": why}
+            with reading(folder.location):
+                return {"name": folder.name} | describe(folder)
+        except UnreadableError as error:
+            return {"name": folder.name, "status": "unreadable", "error": str(error)}
 
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(entry, folders))
@@ -93,7 +131,7 @@ def _own_bytes(splits: dict[str, Split]) -> int:
     )
 
 
-def _describe_run(run: RunFolder) -> Entry:
+def _describe_run(run: Run) -> Entry:
     """Returns a run's task, status, step, latest metrics and size, and why it failed if it did."""
     record, result, files = run.record(), run.result(), list_files(run.location)
     latest = result or {"step": 0, "metrics": {}}
@@ -101,15 +139,15 @@ def _describe_run(run: RunFolder) -> Entry:
         latest = {"step": rows[-1]["step"], "metrics": {"loss": rows[-1]["loss"]}}
     entry = {
         "task": record.task if record else "",
-        "status": _folder_status(run.location, result),
+        "status": run.status(),
         "step": latest.get("step", 0),
         "steps": record.steps if record else 0,
         "metrics": latest.get("metrics", {}),
         "bytes": total_bytes(files),
         "checkpoint_bytes": total_bytes(matching(files, CHECKPOINT)),
     }
-    if entry["status"] == "unfinished" and (failure := last_error(run)):
-        entry |= {"status": "failed", "error": failure.reason}
+    if entry["status"] == "failed" and (failure := run.failure()):
+        entry["error"] = failure.reason
     return entry
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pipeline.errors import PipelineError, count_with_noun, shortened_list
 from pipeline.io.storage import Location, access_errors
-from pipeline.runs.folder import all_runs
 from pipeline.runs.lease import is_lease_held
+from pipeline.runs.run import Run
 from pipeline.tracking.client import TrackingSetupError, root_cause, tracking_uri
 from pipeline.tracking.writer import MlflowWriter
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def sync(storage: Location) -> dict[str, Any]:
     """Sends MLflow whatever it lacks. A running run is skipped, because it does that itself."""
     with access_errors(storage, "read the storage"):
-        records = {run: record for run in all_runs(storage) if (record := run.record())}
+        records = {run: record for run in Run.all(storage) if (record := run.record())}
     synced, running = [], []
     blocked: dict[str, list[str]] = {}
     for run in sorted(records, key=lambda run: records[run].started):  # parents come first

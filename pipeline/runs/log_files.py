@@ -1,4 +1,4 @@
-"""The files under `runs/NAME/logs/`: a run's log and its last error.
+"""The files under `runs/NAME/logs/`: a run's log, within its size limits.
 
 Each start of the workers has its own files, one for the driver and one for each rank. So no two
 processes write to one file, and old starts can be deleted without reading them.
@@ -8,13 +8,12 @@ import json
 import re
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from pipeline.errors import DamagedError, UsageError, count_with_noun
+from pipeline.errors import UsageError, count_with_noun
 from pipeline.io.log_text import printable, shortened
-from pipeline.io.storage import Location, is_plain_name
-from pipeline.runs.folder import RunFolder
+from pipeline.io.storage import Location
+from pipeline.runs.run import Run
 
 FORMAT_VERSION = 1
 
@@ -35,49 +34,7 @@ _READING_THREADS = 16
 Line = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Failure:
-    """The content of `logs/error.json`: why a run's latest start failed."""
-
-    time: float
-    reason: str
-    """One line."""
-    message: str
-    """The whole message. That of an unexpected error is its traceback."""
-
-    def to_bytes(self) -> bytes:
-        """Returns the file's content."""
-        return json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=2).encode()
-
-
-def error_file(run: RunFolder) -> Location:
-    """Returns the file that exists while a run's latest start has failed."""
-    return run.logs / "error.json"
-
-
-def last_error(run: RunFolder) -> Failure | None:
-    """Returns why the run's latest start failed, or None if it did not. Its text is safe to print.
-
-    A run that is running or has a result is not failed, whatever this returns.
-    """
-    try:
-        stored = error_file(run).read_versioned(FORMAT_VERSION)
-        time, reason, message = (stored[each.name] for each in fields(Failure))
-        return Failure(float(time), printable(" ".join(reason.split())), printable(message))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (DamagedError, AttributeError, KeyError, TypeError, ValueError):
-        damaged = f"The reason is not known, because {error_file(run)} is damaged."
-        return Failure(0.0, damaged, damaged)
-
-
-def runs_failed_before_record(storage: Location) -> list[RunFolder]:
-    """Returns the runs that failed before they had a `run.json`. `all_runs` leaves them out."""
-    runs = (RunFolder(storage, name) for name in (storage / "runs").names() if is_plain_name(name))
-    return [r for r in runs if not (r.location / "run.json").is_file() and error_file(r).is_file()]
-
-
-def log_file(run: RunFolder, start: int, rank: int | None) -> Location:
+def log_file(run: Run, start: int, rank: int | None) -> Location:
     """Returns the file of one rank, or of the driver, for the start at this time in ms."""
     return run.logs / f"{start}-{'driver' if rank is None else f'rank-{rank}'}.jsonl"
 
@@ -149,7 +106,7 @@ def encode_line(time: float, level: str, text: str, limit: int) -> bytes:
         length = min(length - 1, length * limit // len(line))
 
 
-def delete_old_starts(run: RunFolder, current: int) -> int:
+def delete_old_starts(run: Run, current: int) -> int:
     """Deletes the files of earlier starts beyond the limits, and returns how many starts went.
 
     The first start and the latest ones are kept.
@@ -169,7 +126,7 @@ def delete_old_starts(run: RunFolder, current: int) -> int:
     return deleted
 
 
-def read_lines(run: RunFolder) -> list[Line]:
+def read_lines(run: Run) -> list[Line]:
     """Returns all lines of a run's log in time order. Their text is safe to print.
 
     Each has `time`, `source`, `rank` (None for the driver), `level` and `text`.

@@ -7,15 +7,14 @@ from dataclasses import replace
 from pipeline.config import Config
 from pipeline.io.storage import storage_root
 from pipeline.recipes.keys import PRETRAIN
-from pipeline.runs.folder import RunFolder, RunRecord
-from pipeline.runs.log_files import last_error
+from pipeline.runs.run import Run, RunRecord
 from pipeline.task_table import TRANSFER_TASKS
 
 _LONGEST_STEM = 100
 """In bytes. It leaves room in a run's name for the number of steps."""
 
 
-def advice_for_longer(run: RunFolder, record: RunRecord, asked: Config, local: bool) -> str | None:
+def advice_for_longer(run: Run, record: RunRecord, asked: Config, local: bool) -> str | None:
     """Returns what to do about a request that differs from the run only in its length.
 
     Returns None if there is nothing special to say, as for a request for fewer steps.
@@ -31,7 +30,7 @@ def advice_for_longer(run: RunFolder, record: RunRecord, asked: Config, local: b
     steps, result = train.total_steps(record.about["train_images"]), run.result()
     if steps <= record.steps:
         return None
-    if not result and last_error(run):
+    if not result and run.failure():
         return (
             f"It has failed, and `virtex logs {run.name}` says why. To train with the new length "
             "from step 0, use another --name. To keep its steps, first finish it with its earlier "
@@ -57,14 +56,14 @@ def advice_for_longer(run: RunFolder, record: RunRecord, asked: Config, local: b
     )
 
 
-def _command(run: RunFolder, name: str, local: bool, *settings: str) -> str:
+def _command(run: Run, name: str, local: bool, *settings: str) -> str:
     """Returns an indented command that pretrains with the run's own recipe."""
     storage = [] if run.storage == storage_root() else ["--storage", str(run.storage)]
     flags = ["--recipe", str(run.config), "--name", name, *storage, *["--local"] * local]
     return f"  virtex pretrain {shlex.join([*flags, *settings])}"
 
 
-def _longer_name(run: RunFolder, total_steps: int) -> str:
+def _longer_name(run: Run, total_steps: int) -> str:
     """Returns a name for the run that continues this one, such as "base-to-2000"."""
     stem = re.sub(r"-to-\d+$", "", run.name).encode()[:_LONGEST_STEM].decode(errors="ignore")
     return f"{stem}-to-{total_steps}"

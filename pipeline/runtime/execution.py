@@ -1,10 +1,12 @@
 """Executes one run: takes its lease, tracks it, restarts its workers and stores its result."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -21,16 +23,16 @@ from pipeline.errors import (
     disk_full_errors,
     without_secrets,
 )
+from pipeline.io.progress import SECONDS_BETWEEN_LINES
 from pipeline.io.storage import Location
-from pipeline.runs.folder import Result, RunFolder
 from pipeline.runs.identity import Experiment, finished_result, write_run_record
 from pipeline.runs.lease import lease
 from pipeline.runs.locate import locate_run, log_device_batch_changes
+from pipeline.runs.run import Result, Row, Run, metrics_poll_seconds
 from pipeline.runtime.compute import Compute, LocalCompute, Placement, PreparedRun, ResizeError
 from pipeline.runtime.limits import raised_file_limit
 from pipeline.runtime.process import owns_process
-from pipeline.runtime.progress_line import log_progress
-from pipeline.runtime.run_log import DriverLog, driver_log, worker_log
+from pipeline.runtime.run_log import RunLog, driver_log, worker_log
 from pipeline.runtime.sizing import warn_of_smaller_batch_norm
 from pipeline.stopping import signals
 from pipeline.task_table import TRANSFER_TASKS
@@ -42,10 +44,13 @@ from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
+_SCORE_PREFIXES = ("val_", "probe_")
+_TASK_METRICS = {metric for task in TRANSFER_TASKS.values() for metric in task.metrics}
+
 
 def execute_run(
     experiment: Experiment,
-    run: RunFolder,
+    run: Run,
     compute: Compute,
     prepare: Callable[[Placement], PreparedRun],
     *reads: Location,
@@ -68,7 +73,7 @@ def execute_run(
         with driver_log(run, experiment.config) as run_log:
             supervisor = RestartSupervisor(experiment, run, compute, prepare, placement)
             log_device_batch_changes(run)
-            with log_progress(run, supervisor.work.steps, experiment.config.train.batch_size):
+            with _log_progress(run, supervisor.work.steps, experiment.config.train.batch_size):
                 tracker = Tracker(run)
                 with tracker.ending_on_failure():
                     outcome = supervisor.run_to_completion(run_log)
@@ -92,6 +97,54 @@ def _last_log_line(outcome: Outcome) -> str:
     scores = (f"{name} {value:.4g}" for name, value in outcome.metrics.items() if value is not None)
     ended = f"Finished at step {outcome.step}" if outcome.step else "Finished"
     return f"{ended}: {', '.join(scores) or 'no metrics'}."
+
+
+@contextmanager
+def _log_progress(run: Run, steps: int, batch_size: int) -> Iterator[None]:
+    """Logs a progress line every few seconds during the block, if the run has new metrics.
+
+    The driver reads them from the storage, so lines appear once and in order.
+    """
+    done, earlier = threading.Event(), run.rows()[-1:]
+
+    def report() -> None:
+        shown, count, ended = earlier, 0, False
+        while not ended:
+            ended = done.wait(max(SECONDS_BETWEEN_LINES, metrics_poll_seconds(count)))
+            with suppress(Exception):  # an outage of the storage is for the workers to report
+                rows = run.rows()
+                since = shown[0]["time"] if shown else 0
+                fresh = [row for row in rows if row["time"] > since]
+                if fresh:
+                    log.info("%s: %s", run.name, _progress_line(fresh, steps, batch_size))
+                    shown, count = fresh[-1:], len(rows)
+
+    watcher = threading.Thread(target=report, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join(SECONDS_BETWEEN_LINES)
+
+
+def _progress_line(rows: list[Row], steps: int, batch_size: int) -> str:
+    """Returns a line with the last row's step, the mean speed and the latest scores."""
+    latest = {key: value for row in rows for key, value in row.items()}
+    speed = len(rows) / sum(1 / row["images_per_second"] for row in rows)
+    left = timedelta(seconds=round((steps - latest["step"]) * batch_size / speed))
+    scores = [key for prefix in _SCORE_PREFIXES for key in latest if key.startswith(prefix)]
+    scores += [key for key in latest if key in _TASK_METRICS]
+    step_of = {key: row["step"] for row in rows for key in row}
+    values = (
+        f"{key} {'not finite' if latest[key] is None else format(latest[key], '.3f')}"
+        + f" (step {step_of[key]})" * (step_of[key] != latest["step"])
+        for key in ("loss", *scores)
+        if key in latest
+    )
+    return "  ".join(
+        [f"step {latest['step']}/{steps}", *values, f"{speed:.1f} images/s", f"{left} left"]
+    )
 
 
 def format_workers(placement: Placement) -> str:
@@ -118,7 +171,7 @@ class RestartSupervisor:
     def __init__(
         self,
         experiment: Experiment,
-        run: RunFolder,
+        run: Run,
         compute: Compute,
         prepare: Callable[[Placement], PreparedRun],
         placement: Placement,
@@ -126,7 +179,7 @@ class RestartSupervisor:
         self.experiment, self.run, self.compute, self.prepare = experiment, run, compute, prepare
         self._prepare_for(placement)
 
-    def run_to_completion(self, run_log: DriverLog) -> Outcome:
+    def run_to_completion(self, run_log: RunLog) -> Outcome:
         """Returns the outcome of the first start that finishes.
 
         Raises PipelineError after `cluster.max_restarts` restarts without a new checkpoint.
@@ -194,7 +247,7 @@ def _starting_point(checkpoint: int) -> str:
 
 
 def _run_on_worker(
-    work: PreparedRun, run: RunFolder, config: Config, start: int, world: World
+    work: PreparedRun, run: Run, config: Config, start: int, world: World
 ) -> Outcome:
     """Runs the prepared function on one worker. Adds the time, precision and node count."""
     if not run.config.is_file():  # a node that an autoscaler added after the check
@@ -212,7 +265,7 @@ def _run_on_worker(
 
 
 @contextmanager
-def worker_conditions(run: RunFolder, config: Config, world: World) -> Iterator[None]:
+def worker_conditions(run: Run, config: Config, world: World) -> Iterator[None]:
     """Sets a worker's process up for training, and explains a full disk or GPU within the block."""
     if world.device.type == "cpu" and owns_process():  # this cannot be undone
         disable_malloc_trim()
@@ -226,7 +279,7 @@ def worker_conditions(run: RunFolder, config: Config, world: World) -> Iterator[
         raise _out_of_memory_error(run, config, world) from error
 
 
-def _out_of_memory_error(run: RunFolder, config: Config, world: World) -> PipelineError:
+def _out_of_memory_error(run: Run, config: Config, world: World) -> PipelineError:
     """Returns the error that says which setting to lower, and to what."""
     train, record = config.train, run.record()
     used = len(micro_batches(train.batch_size, train.device_batch_size, world.size, world.rank)[-1])

@@ -8,7 +8,7 @@ from pipeline import load_backbone
 from pipeline.data.tokenizer import EOS, SOS, Tokenizer
 from pipeline.io.storage import Location
 from pipeline.model.formats.native import load_model
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from tests.support.authors import (
     POSITIONS,
     WIDTH,
@@ -35,7 +35,7 @@ def test_the_imported_oracle_gives_its_log_likelihoods(virtex, tmp_path):
     assert "bicaptioning, resnet50, L 2, H 128" in finished.out
     assert "backbone only" in finished.out
 
-    model, _ = load_model(RunFolder(Location.parse(virtex.storage), "oracle").model)
+    model, _ = load_model(Run(Location.parse(virtex.storage), "oracle").model)
     found = oracle.log_likelihoods(model)
     for direction in ("forward", "backward"):
         expected = oracle.expected["eval"][f"log_likelihood_{direction}"]
@@ -62,7 +62,7 @@ def test_pretraining_goes_on_from_an_imported_run(virtex, tmp_path):
     frozen = ("train.steps=1", "optim.lr=0", "optim.backbone_lr=0", "init.run=theirs")
     assert virtex("pretrain", "--recipe", "smoke", "--local", "--name", "on", *frozen).status == 0
 
-    theirs, on = (RunFolder(Location.parse(virtex.storage), name) for name in ("theirs", "on"))
+    theirs, on = (Run(Location.parse(virtex.storage), name) for name in ("theirs", "on"))
     assert on.tokenizer.read_bytes() == theirs.tokenizer.read_bytes()
     heads = [load_model(run.model)[0].head.state_dict() for run in (theirs, on)]
     torch.testing.assert_close(*heads)

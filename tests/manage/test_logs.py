@@ -19,8 +19,8 @@ from pipeline.errors import PipelineError, UsageError
 from pipeline.io.log_text import SecretFilter
 from pipeline.io.storage import Location
 from pipeline.runs import lease, log_files
-from pipeline.runs.folder import RunFolder
-from pipeline.runs.log_files import BoundedLines, last_error, read_lines
+from pipeline.runs.log_files import BoundedLines, read_lines
+from pipeline.runs.run import Run
 from pipeline.runtime import run_log
 from pipeline.runtime.run_log import driver_log, worker_log
 from tests.support.command import wait_until
@@ -109,7 +109,7 @@ def test_a_run_keeps_its_log_and_last_error_across_starts(virtex, talking, monke
     run.checkpoints.delete_folder()
     assert virtex(*command).status == 1
     assert virtex("status", "--json").json["runs"][0]["status"] == "unfinished"
-    assert not last_error(run) and texts(run)[-1] == "Interrupted."
+    assert not run.failure() and texts(run)[-1] == "Interrupted."
 
     monkeypatch.delenv("TALKING_FAILS")
     assert virtex(*command).json["step"] == 4
@@ -130,9 +130,9 @@ def test_a_sweep_and_its_trials_keep_their_own_logs(virtex, tmp_path):
     (file := tmp_path / "sweep.yaml").write_text("grid: {optim.lr: [1.0e+30, 0.001]}")
     swept = virtex("sweep", file, *SMALL, "--local", "--name", "s", "study.tasks=[]")
     bad, good = (folder(virtex, each.name) for each in sorted(virtex.storage.glob("runs/s-*")))
-    assert swept.status == 1 and last_error(folder(virtex, "s")).reason == "1 of 2 trials failed."
-    assert "diverged" in last_error(bad).reason and "checkpoint" not in last_error(bad).message
-    assert not last_error(good) and f"Running {good.name} on 1 CPU worker." in texts(good)
+    assert swept.status == 1 and folder(virtex, "s").failure().reason == "1 of 2 trials failed."
+    assert "diverged" in bad.failure().reason and "checkpoint" not in bad.failure().message
+    assert not good.failure() and f"Running {good.name} on 1 CPU worker." in texts(good)
     assert not [text for text in texts(good) if bad.name in text]
     assert not [text for text in texts(bad) + texts(folder(virtex, "s")) if good.name in text]
 
@@ -144,7 +144,8 @@ def test_only_a_real_failure_before_the_record_leaves_a_trace(run):
     assert not run.location.files()
     with pytest.raises(PipelineError), driver_log(run, Config()):
         raise PipelineError("The tokenizer ran out of memory.")
-    assert log_files.runs_failed_before_record(run.storage) == [run]
+    (listed,) = api.status(storage=run.storage.path)["runs"]
+    assert (listed["name"], listed["status"]) == (run.name, "failed")
     assert api.logs(run.name, storage=run.storage.path)["error"]["reason"].startswith("The tok")
 
 
@@ -169,7 +170,7 @@ def test_a_storage_that_fails_or_hangs_does_not_stop_the_run(run, monkeypatch):
     with driver_log(run, Config()) as own:
         own.begin_start()
         log.warning("during the fault")
-        own.writer.flush()
+        own.store_now()
         run.logs.delete()
     assert "during the fault" in texts(run)
 
@@ -190,7 +191,7 @@ def test_many_starts_stay_within_the_limit_and_keep_the_first_and_the_last(run, 
             own.begin_start()
             for number in range(300):
                 own.add(logging.WARNING if number == 150 else logging.INFO, f"{start}.{number}")
-            own.writer.flush()
+            own.store_now()
     assert sum(run.logs.files().values()) <= 16_000
     assert {"0.0", "11.1", "11.150", "11.299"} <= set(texts(run)) and "5.299" not in texts(run)
     assert any("lines dropped" in text for text in texts(run))
@@ -210,8 +211,8 @@ def test_any_number_of_ranks_and_lines_stays_within_the_limit(workers, added):
 def test_damaged_and_later_files_are_reported(run):
     file = log_files.log_file(run, 1000, 3)
     file.write_bytes(b'{"format_version": 1}\n{"time": 1, "level": "info", "text": "a"}\n{"ti')
-    log_files.error_file(run).write_bytes(b"[]")
-    assert texts(run)[0] == "a" and "damaged" in texts(run)[1] + last_error(run).reason
+    run.failure_file.write_bytes(b"[]")
+    assert texts(run)[0] == "a" and "damaged" in texts(run)[1] + run.failure().reason
     file.write_bytes(b'{"format_version": 2}\n')
     with pytest.raises(UsageError, match="Upgrade"):
         read_lines(run)
@@ -243,7 +244,7 @@ def test_lines_reach_s3_once_an_outage_ends(bucket, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
         S3FileSystem.clear_instance_cache()
-        run = RunFolder(Location.parse(f"{bucket}/{uuid.uuid4().hex}"), "r")
+        run = Run(Location.parse(f"{bucket}/{uuid.uuid4().hex}"), "r")
         proxy.fail("down", only=lambda method, path: method == "PUT")
         with pytest.raises(PipelineError), driver_log(run, Config()) as own:
             own.begin_start()
@@ -252,7 +253,7 @@ def test_lines_reach_s3_once_an_outage_ends(bucket, monkeypatch):
             proxy.recover()
             raise PipelineError("the end")
         assert texts(run)[1:] == ["during the outage", "the end"]
-        assert last_error(run).reason == "the end"
+        assert run.failure().reason == "the end"
     S3FileSystem.clear_instance_cache()
 
 
@@ -275,4 +276,4 @@ def test_two_ray_workers_keep_their_lines_through_a_kill(on_cluster):
     story = [(line["source"], line["text"][:8]) for line in lines]
     killed, restarted = story.index(("rank 1", "Rank 1 o")), story.index(("driver", "A worker"))
     assert killed < restarted < story.index(("rank 0", "Resuming"))
-    assert len(set(process_ids())) == 2 and not last_error(run)
+    assert len(set(process_ids())) == 2 and not run.failure()

@@ -1,16 +1,20 @@
-"""Tells the files that this package wrote from all others. Only its own files are ever removed."""
+"""The storage's folders, and which of their files this package wrote. Only those are removed."""
 
 import json
 import re
 import tarfile
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.io.storage import FileInfo, Location
+from pipeline.errors import PipelineError, UsageError
+from pipeline.io.retries import StorageDownError
+from pipeline.io.storage import Location, is_plain_name
+from pipeline.manage.disk.removal import Files
 from pipeline.runs.lease import LEASE_FILE
 
-Files = dict[str, FileInfo]
-"""Files by their path in a folder."""
+PARENTS = {"run": "runs", "dataset": "datasets", "study": "studies", "embedding": "embeddings"}
+"""Each kind of work that has a folder with a lease, and the folder that holds those."""
 
 SUBFOLDERS = ("checkpoints", "pictures", "logs", "receipts", "staging")
 PARTIAL = r"\.[0-9a-f]+\.partial"
@@ -53,6 +57,58 @@ _SAMPLE_KEYS = {"source", "captions", "categories", "image_id"}
 _FIRST_ROW_BYTES = 2**14
 
 
+class UnreadableError(UsageError):
+    """A folder's record is damaged or from a later release, so nothing in it is safe to remove."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The folder of one run, dataset, study or `virtex embed --data`."""
+
+    storage: Location
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f'{self.kind} "{self.name}"'
+
+    @property
+    def path(self) -> str:
+        """Relative to the storage."""
+        return f"{PARENTS[self.kind]}/{self.name}"
+
+    @property
+    def location(self) -> Location:
+        """The folder itself."""
+        return self.storage / self.path
+
+
+def find_folders(storage: Location, *kinds: str) -> list[Folder]:
+    """Returns the storage's folders of these kinds, also those that have no record yet."""
+    folders = (
+        Folder(storage, kind, name)
+        for kind in kinds
+        for name in (storage / PARENTS[kind]).names()
+        if (re.fullmatch("[0-9a-f]+", name) if kind == "embedding" else is_plain_name(name))
+    )
+    return [each for each in folders if not storage.has_real_folders or each.location.is_folder()]
+
+
+@contextmanager
+def reading(folder: Location) -> Iterator[None]:
+    """Turns whatever a damaged file raises in the block into UnreadableError. An outage is none."""
+    try:
+        yield
+    except StorageDownError:
+        raise
+    except PipelineError as error:
+        raise UnreadableError(error) from error
+    except (ValueError, KeyError, TypeError, AttributeError, PermissionError) as error:
+        raise UnreadableError(
+            f"A file in {folder} cannot be read ({type(error).__name__}: {error}). Restore it."
+        ) from error
+
+
 def list_files(folder: Location) -> Files:
     """Returns all files below a folder, but not its lease files."""
     return {path: info for path, info in folder.tree().items() if not LEASE_FILE.fullmatch(path)}
@@ -64,20 +120,6 @@ def matching(files: Files, pattern: str, *, links: bool = False) -> Files:
     return {
         path: info for path, info in files.items() if fits(path) and (links or not info.is_link)
     }
-
-
-def total_bytes(files: Mapping[str, FileInfo]) -> int:
-    """Returns the size of the files together."""
-    return sum(info.size for info in files.values())
-
-
-def manifest_tars(dataset: DatasetFolder) -> tuple[Collection[str], Collection[str]]:
-    """Returns the names that the manifest gives to our own tars, and to another tool's."""
-    own: set[str] = set()
-    foreign: set[str] = set()
-    for split in dataset.splits().values():
-        (foreign if split.tars_in else own).update(shard.name for shard in split.shards)
-    return own, foreign - own
 
 
 def is_own_tar(folder: Location, name: str, files: Files) -> bool:

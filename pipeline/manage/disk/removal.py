@@ -8,14 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.errors import UsageError, without_secrets
-from pipeline.io.storage import Location
-from pipeline.manage.disk.listing import format_summary
-from pipeline.manage.disk.needs import THREADS
-from pipeline.manage.disk.own_files import Files, total_bytes
+from tqdm import tqdm
+
+from pipeline.errors import UsageError, count_with_noun, without_secrets
+from pipeline.io.log_text import printable
+from pipeline.io.storage import FileInfo, Location
 from pipeline.runtime.process import owns_process
 
-Entry = dict[str, Any]
+THREADS = 16
+"""A bucket is slow to answer, but takes many requests at once."""
+
+Files = dict[str, FileInfo]
+"""Files by their path in a folder."""
 
 
 @dataclass(frozen=True)
@@ -27,41 +31,69 @@ class Item:
     folder: Location
     files: Files
 
-    def entry(self) -> Entry:
+    def entry(self) -> dict[str, Any]:
         """Returns the item as `--json` prints it."""
-        return entry(self.kind, self.name, self.folder, len(self.files), total_bytes(self.files))
+        size = {"files": len(self.files), "bytes": total_bytes(self.files)}
+        return {"kind": self.kind, "name": self.name, "location": str(self.folder), **size}
+
+    def remove(self, *last: str) -> None:
+        """Deletes the files, and the subfolders that this leaves empty.
+
+        The files that fit the first pattern in `last` go after all others, and so on. That keeps
+        what an interruption leaves consistent.
+        """
+        groups: list[list[str]] = [[] for _ in range(len(last) + 1)]
+        for path in self.files:
+            fitting = (n for n, pattern in enumerate(last, 1) if re.fullmatch(pattern, path))
+            groups[next(fitting, 0)].append(path)
+        with ThreadPoolExecutor(THREADS) as pool:
+            for group in groups:
+                list(pool.map(lambda path: (self.folder / path).delete(), group))
+        for subfolder in {posixpath.dirname(path) for path in self.files} - {""}:
+            (self.folder / subfolder).delete_if_empty()
 
 
-def entry(kind: str, name: str, location: object, files: int, size: int) -> Entry:
-    """Returns one line of the list as `--json` prints it."""
-    where = without_secrets(str(location))
-    return {"kind": kind, "name": name, "location": where, "files": files, "bytes": size}
+@dataclass(frozen=True)
+class Kept:
+    """Something that is not removed."""
+
+    name: str
+    reason: str
+    """Whole sentences."""
 
 
-def kept(name: str, reason: str) -> Entry:
-    """Returns the entry for something that is not removed. `reason` is whole sentences."""
-    return {"name": name, "reason": without_secrets(reason)}
+def total_bytes(files: Files) -> int:
+    """Returns the size of the files together."""
+    return sum(info.size for info in files.values())
 
 
-def summary(items: Sequence[Entry], left: Sequence[Entry], *, removed: bool) -> dict[str, Any]:
-    """Returns a command's result. Without `removed`, the items are only what would be removed."""
+def summary(
+    found: Sequence[Item | Kept], more: Iterable[dict[str, Any]] = (), *, removed: bool
+) -> dict[str, Any]:
+    """Returns a command's result. Without `removed`, the items are only what would be removed.
+
+    `more` are the entries of items that are not in the storage.
+    """
+    items = [*(each.entry() for each in found if isinstance(each, Item)), *more]
     return {
         "removed": removed,
         "needs_yes": bool(items) and not removed,
         "bytes": sum(item["bytes"] for item in items),
-        "items": list(items),
-        "kept": list(left),
+        "items": items,
+        "kept": [
+            {"name": each.name, "reason": without_secrets(each.reason)}
+            for each in found
+            if isinstance(each, Kept)
+        ],
     }
-
-
-def require_bool(yes: object) -> None:
-    """Raises UsageError unless `yes` is True or False. Text such as "no" would count as true."""
-    if not isinstance(yes, bool):
-        raise UsageError(f"yes is {yes!r}. Give True or False.")
 
 
 def is_confirmed(listed: dict[str, Any], yes: bool) -> bool:
     """True with `yes`, or if the user agrees. Only the command asks, and only on a terminal."""
+    if not isinstance(yes, bool):  # text such as "no" would count as true
+        raise UsageError(f"yes is {yes!r}. Give True or False.")
+    if not listed["items"]:
+        return False
     if yes or not (owns_process() and sys.stdin and sys.stdin.isatty()):
         return yes
     print(format_summary(listed), "Remove permanently? [y/N] ", sep="\n", end="", file=sys.stderr)
@@ -69,18 +101,25 @@ def is_confirmed(listed: dict[str, Any], yes: bool) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def remove_files(folder: Location, paths: Iterable[str], last: Sequence[str] = ()) -> None:
-    """Deletes files of a folder, and the subfolders that this leaves empty.
+def format_summary(result: dict[str, Any]) -> str:
+    """Returns the list of what was or would be removed, and of what is kept."""
+    items, lines = result["items"], []
+    if items:
+        lines.append("Removed:" if result["removed"] else "To remove:")
+        kinds, names = (max(len(item[key]) for item in items) for key in ("kind", "name"))
+        for item in items:
+            size = format_bytes(item["bytes"]) if item["files"] else ""
+            count = count_with_noun(item["files"], "file") if item["files"] else item["location"]
+            lines.append(f"  {item['kind']:{kinds}}  {item['name']:{names}}  {size:>8}  {count}")
+    if result["kept"]:
+        lines += ["Kept:", *(f"  {each['name']}: {each['reason']}" for each in result["kept"])]
+    lines.append(f"Total: {format_bytes(result['bytes'])}" if items else "Nothing to remove.")
+    return printable("\n".join(lines))
 
-    The files that fit the first pattern in `last` go after all others, and so on. That keeps what
-    an interruption leaves consistent.
-    """
-    groups: list[list[str]] = [[] for _ in range(len(last) + 1)]
-    for path in paths:
-        fitting = (n for n, pattern in enumerate(last, 1) if re.fullmatch(pattern, path))
-        groups[next(fitting, 0)].append(path)
-    with ThreadPoolExecutor(THREADS) as pool:
-        for group in groups:
-            list(pool.map(lambda path: (folder / path).delete(), group))
-    for subfolder in {posixpath.dirname(path) for group in groups for path in group} - {""}:
-        (folder / subfolder).delete_if_empty()
+
+def format_bytes(size: int) -> str:
+    """Returns a size such as "44.8 MB", in powers of 1,000."""
+    if size < 1000:
+        return f"{size} B"
+    text = tqdm.format_sizeof(size)
+    return f"{text[:-1]} {text[-1]}B"

@@ -15,7 +15,7 @@ from pipeline.io.serialization import checksum
 from pipeline.io.storage import Location
 from pipeline.io.uploads import unfinished_uploads
 from pipeline.manage.disk import clean as cleaning
-from pipeline.manage.disk.listing import format_bytes
+from pipeline.manage.disk.removal import format_bytes
 from pipeline.runs import lease as leases
 from pipeline.runtime.calls import exclusive_api_call
 from tests.support.command import Virtex

@@ -12,8 +12,6 @@ from pipeline.inference import embed_dataset
 from pipeline.io.storage import Location
 from pipeline.manage.disk import delete as deleting
 from pipeline.runs import lease as leases
-from pipeline.runs.folder import RunFolder
-from pipeline.runs.log_files import Failure, error_file
 from pipeline.studies import study, trials
 from pipeline.tracking.client import connect
 from tests.support.disk import names, reasons, stored
@@ -216,9 +214,9 @@ def test_an_interrupted_delete_never_looks_finished_and_can_be_repeated(
 
 def test_a_failed_run_is_shown_as_failed_and_can_be_deleted(virtex, store):
     (store / "runs/c/result.json").unlink()
+    error = {"format_version": 1, "time": 1.0, "reason": "It broke.", "message": "It broke."}
     for name in ("c", "r", "early"):
-        run = RunFolder(Location.parse(store), name)
-        error_file(run).write_bytes(Failure(1.0, "It broke.", "It broke.").to_bytes())
+        write_files(store / "runs" / name, {"logs/error.json": json.dumps(error)})
     assert statuses(virtex, "runs") == {"c": "failed", "early": "failed", "r": "done"}
     assert "It broke." in virtex("status").out
     assert delete(virtex, "run", "early").json["removed"] and not (store / "runs/early").exists()
