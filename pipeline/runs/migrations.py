@@ -14,7 +14,7 @@ from pipeline.io.storage import Location
 from pipeline.recipes.keys import DEFAULTS, PRETRAIN, flatten, settings_of
 from pipeline.task_table import TRANSFER_TASKS
 
-Kind = Literal["record", "result", "study", "recipe", "manifest", "weights"]
+Kind = Literal["record", "result", "study", "config", "recipe", "manifest", "weights"]
 Stored = dict[str, Any]
 
 _KEYS_AFTER_0_2 = ("adapt.", "data.exclude_val_of", "optim.layer_decay", "optim.conv_lr_scale")
@@ -90,10 +90,12 @@ def _manifest(stored: Stored) -> Stored:
     """Upgrades a dataset's manifest. Release 0.1.0 stored no fingerprint of a split's content.
 
     The checksums of its files stand in. They tell it from any other split, and equal no source.
+    Such a split is not `surveyed`: nothing is known of its images' value range.
     """
     splits = {}
     for name, split in stored["splits"].items():
-        splits[name] = split | {"content": split.get("content") or _checksums(split)}
+        content = split.get("content")
+        splits[name] = {"surveyed": bool(content), **split, "content": content or _checksums(split)}
     return stored | {"splits": splits}
 
 
@@ -116,7 +118,8 @@ def _weights(stored: Stored) -> Stored:
 _FORMATS: dict[Kind, tuple[int, Callable[[Stored], Stored]]] = {
     "record": (2, _record),
     "result": (1, _result),
-    "study": (1, redact),  # release 0.1.0 stored secrets
+    "study": (1, redact),  # release 0.1.0 stored secrets in these two as well
+    "config": (1, redact),
     "recipe": (1, _recipe),
     "manifest": (3, _manifest),
     "weights": (3, _weights),

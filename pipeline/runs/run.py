@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
+import yaml
+
 from pipeline.config import Config
 from pipeline.errors import DamagedError, UsageError, did_you_mean
 from pipeline.io.log_text import printable
@@ -15,7 +17,7 @@ from pipeline.io.serialization import fingerprint, to_json
 from pipeline.io.storage import Location, access_errors, is_plain_name, require_plain_name
 from pipeline.recipes.keys import AUTO, DEFAULTS, Settings, identity_settings, nest
 from pipeline.runs.lease import is_lease_held
-from pipeline.runs.migrations import read_stored, versioned
+from pipeline.runs.migrations import migrate, read_stored, versioned
 
 BASELINES = ("random", "imagenet")
 """The names that stand for a backbone, so that no run may have them."""
@@ -244,6 +246,11 @@ class Run:
                 f"{self.metrics} is damaged at line {len(rows) + 1}. Delete that line."
             ) from error
         return rows
+
+    def config_text(self) -> str:
+        """Returns the content of `config.yaml`. It has no secrets."""
+        stored = migrate("config", yaml.safe_load(self.config.read_bytes()), self.config)
+        return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
     def early_model_step(self) -> int | None:
         """Returns the step of a finished run's model if it is before the last step, else None.

@@ -20,7 +20,6 @@ from pipeline.manage.doctor.checks import (
     one_line_error,
     run_check,
 )
-from pipeline.runtime.arguments import whole_number
 from pipeline.runtime.compute import Call, Cluster, Node
 from pipeline.tracking.client import ENVIRONMENT_PREFIXES
 
@@ -68,7 +67,6 @@ def doctor(
 
 def cluster_to_check(local: bool, gpus: int) -> Cluster | None:
     """Returns the Ray cluster once it has `gpus` GPUs, or None for a local check."""
-    gpus = whole_number("gpus", gpus, 0)
     if local and gpus:
         raise UsageError("--gpus waits for a cluster's GPUs. Remove either --gpus or --local.")
     if local:
