@@ -742,7 +742,7 @@ def logs(
     Returns the `lines` in time order, each with `time`, `source`, `rank`, `level` and `text`, and
     the last `error` if the run failed.
     """
-    from pipeline.manage.logs import logs
+    from pipeline.manage.status import logs
 
     return logs(storage_root(storage), run, tail=tail, rank=rank, warnings=warnings)
 

@@ -103,6 +103,7 @@ def test_settings_may_be_nested_typed_or_text():
         (api.shard, ["x"], {"name": "d", "max_rejected": float("nan")}, "from 0 to 1"),
         (api.shard, ["x"], {"name": "d", "value_range": (9, 1)}, "--value-range"),
         (api.search, ["r", "t"], {"batch_size": 1025}, "--batch-size.* 1024"),
+        (api.clean, [], {"yes": "no"}, "True or False"),
         (api.shard, [[]], {"name": "d", "local": True}, "no source"),
         (api.pretrain, [], {"settings": {"train.stepz": 1}}, 'in settings. Did you mean "train.s'),
         (api.pretrain, [], {"settings": {"train.steps": -1}}, "train.steps in settings cannot"),

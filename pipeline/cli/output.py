@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.cli.plan_output import format_plan
 from pipeline.errors import count_with_noun, shortened_list, without_secrets
 from pipeline.io.storage import Location, storage_root
-from pipeline.manage.disk.listing import format_bytes, format_summary
+from pipeline.manage.disk.removal import format_bytes, format_summary
 from pipeline.runtime.arguments import SHOWN_SCORE
 from pipeline.task_table import TRANSFER_TASKS, TRIAL_PROBES
 from pipeline.tracking.client import how_to_open_mlflow

@@ -8,16 +8,14 @@ from typing import Any
 
 import yaml
 
-from pipeline.config import Config
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.io.storage import Location, access_errors
-from pipeline.recipes.keys import DEFAULTS, PRETRAIN, Settings, flatten, settings_of
+from pipeline.recipes.keys import Settings
+from pipeline.runs.migrations import migrate
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
-_KEYS_AFTER_0_2 = ("adapt.", "data.exclude_val_of", "optim.layer_decay", "optim.conv_lr_scale")
 # Outside comments and quotes, where YAML would take it for part of a key or a value.
 _NO_BREAK_SPACE = re.compile(rb"""^[^#"'\n]*\xc2\xa0""", re.MULTILINE)
 
@@ -48,27 +46,15 @@ def read_recipe(name: str, beside: Location | None = None, chain: tuple[str, ...
     file = _find_recipe(name, beside)
     if str(file) in chain:
         raise UsageError(f'Recipe {file} extends itself. Point its "extends" at a built-in recipe.')
-    content = parse_yaml(file)
-    version, parent = content.pop("format_version", FORMAT_VERSION), content.pop("extends", None)
-    if version != FORMAT_VERSION:
-        raise UsageError(f"{file} has format_version {version}. Upgrade virtex-pipeline.")
-    layer = Layer(str(file), _migrated(flatten(content)))
+    settings = migrate("recipe", {"format_version": 1} | parse_yaml(file), file)
+    del settings["format_version"]
+    parent, layer = settings.pop("extends", None), Layer(str(file), settings)
     if name == "paper":
         return Recipe(name, (layer,))
     if parent is None:
         log.warning('%s has no "extends", so it extends paper.', file)
     base = read_recipe(str(parent or "paper"), file.parent, (*chain, str(file)))
     return Recipe(name if name in BUILT_IN else base.built_in, (*base.layers, layer))
-
-
-def _migrated(settings: Settings) -> Settings:
-    """Returns a file's settings, with those that a stored config of release 0.2.0 implies.
-
-    Such a file lists every key of that release, and its run had none of the later ones.
-    """
-    later = {k: v for k, v in DEFAULTS.items() if k.startswith(_KEYS_AFTER_0_2)}
-    is_stored = all(k in settings or k in later for k in settings_of(Config(), PRETRAIN))
-    return later | settings if is_stored else settings
 
 
 def _find_recipe(name: str, beside: Location | None) -> Location:

@@ -15,8 +15,9 @@ from pipeline.config import Config
 from pipeline.errors import UsageError, did_you_mean
 from pipeline.io.secrets import redact
 from pipeline.recipes import keys
-from pipeline.recipes.files import FORMAT_VERSION, Layer, Recipe
+from pipeline.recipes.files import Layer, Recipe
 from pipeline.recipes.keys import DEFAULTS, PRETRAIN, Settings
+from pipeline.runs.migrations import versioned
 from pipeline.task_table import TRANSFER_TASKS
 
 log = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ def as_recipe(config: Config, task: str, built_in: str) -> str:
     settings = {
         prefix + key: value for key, value in keys.as_given(keys.settings_of(config, task)).items()
     }
-    content = {"format_version": FORMAT_VERSION, "extends": built_in, **keys.nest(redact(settings))}
+    content = versioned("recipe", {"extends": built_in, **keys.nest(redact(settings))})
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 

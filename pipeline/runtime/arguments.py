@@ -86,6 +86,8 @@ class Parameter:
         if arg.several == "pair":
             return _low_and_high(label, value)
         if bool in self.types:
+            if value not in (True, False, None):  # "no" would count as true
+                raise UsageError(f"{self.name} is {value!r}. Give True or False.")
             return bool(value)
         if int in self.types or float in self.types:
             return _number(label, value, int in self.types, arg.least, arg.most)
