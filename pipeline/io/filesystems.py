@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import fsspec
@@ -75,7 +75,7 @@ def _open_in_process(url: str, process: int) -> tuple[fsspec.AbstractFileSystem,
 
             return open_sftp(url)
         os.environ.setdefault("GCSFS_NO_TELEMETRY", "true")  # it asks Google's metadata address
-        fs, root = fsspec.core.url_to_fs(url, **_options(protocol))
+        fs, root = fsspec.core.url_to_fs(url, **_options(url))
     except (ValueError, ImportError) as error:
         extra = next((name for kind, name in _EXTRAS.items() if protocol in kind), None)
         if extra and isinstance(error, ImportError):
@@ -87,13 +87,15 @@ def _open_in_process(url: str, process: int) -> tuple[fsspec.AbstractFileSystem,
     if protocol in S3:
         fs.retries = 1
     elif protocol in AZURE:  # its pauses of 15 s and more would let a lease go stale
-        policy = fs.service_client._config.retry_policy
-        policy.initial_backoff = policy.increment_base = policy.random_jitter_range = 0
+        with suppress(AttributeError):  # adlfs has no option for them
+            policy = fs.service_client._config.retry_policy
+            policy.initial_backoff = policy.increment_base = policy.random_jitter_range = 0
     return fs, root
 
 
-def _options(protocol: str) -> dict[str, Any]:
-    """Returns our options for a protocol's file system. Those in fsspec's own config are kept."""
+def _options(url: str) -> dict[str, Any]:
+    """Returns our options for a URL's file system. Those in fsspec's own config are kept."""
+    protocol, protocols = protocol_of(url), [protocol_of(part) for part in url.split("::")]
     # Other processes write here too, so a remembered listing would be stale.
     options: dict[str, Any] = {"use_listings_cache": False}
     configured = fsspec.config.conf
@@ -101,6 +103,10 @@ def _options(protocol: str) -> dict[str, Any]:
         retries = {"mode": os.environ.get("AWS_RETRY_MODE", "standard")}
         given = configured.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"retries": retries} | given
+    for chained in set(protocols[1:]) & set(SFTP):  # as in simplecache::sftp://
+        from pipeline.io.sftp import KnownHosts
+
+        options[chained] = {"host_key_policy": KnownHosts()}
     emulated = os.environ.get("STORAGE_EMULATOR_HOST", "").startswith("http://")
     if protocol in GCS and emulated and not any("token" in configured.get(p, {}) for p in GCS):
         options["token"] = "anon"  # or gcsfs would ask Google's metadata address for credentials
@@ -113,16 +119,12 @@ def read_s3_file(fs: Any, path: str) -> bytes:
     s3fs's `cat_file` first asks for the size, which doubles the requests for a small file.
     """
 
-    async def read() -> bytes:
-        bucket, key, version = fs.split_path(path)
-        options = fs.req_kw | ({"VersionId": version} if version else {})
-        response = await fs._call_s3("get_object", Bucket=bucket, Key=key, **options)
-        size, part = response.get("ContentLength", 0), fs.default_block_size
-        try:
-            if size <= part or not hasattr(fs, "_cat_file_concurrent"):  # an older s3fs
-                return bytes(await response["Body"].read())
-        finally:
-            response["Body"].close()
-        return bytes(await fs._cat_file_concurrent(bucket, key, size, part, version_id=version))
-
-    return bytes(fsspec.asyn.sync(fs.loop, read))
+    bucket, key, version = fs.split_path(path)
+    options = fs.req_kw | ({"VersionId": version} if version else {})
+    response = fs.call_s3("get_object", Bucket=bucket, Key=key, **options)
+    try:
+        if response.get("ContentLength", 0) <= fs.default_block_size:
+            return bytes(fsspec.asyn.sync(fs.loop, response["Body"].read))
+    finally:
+        fs.loop.call_soon_threadsafe(response["Body"].close)
+    return bytes(fs.cat_file(path))

@@ -1,213 +1,204 @@
-"""A file system for `sftp://`, safe for several threads, with atomic writes and reconnection.
+"""Adds to fsspec's SFTP what a storage needs: known hosts, atomic writes, threads, reconnection."""
 
-fsspec's own has none of these, and takes a failed listing for an empty folder.
-"""
-
+import functools
 import io
 import logging
+import os
 import posixpath
-import stat
 import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import IO, Any
 from urllib.parse import unquote, urlsplit
 
 import fsspec
 import paramiko
+from fsspec.implementations.sftp import HOST_KEY_POLICIES, SFTPFileSystem
 
-MAX_CHANNELS = 8
-"""Requests at one time. OpenSSH allows ten channels on a connection."""
+from pipeline.errors import UsageError
+
+MAX_CONNECTIONS = 8
+"""By default, OpenSSH starts to refuse logins when ten are under way."""
 TIMEOUT_SECONDS = 60.0
 
+_POLICY_VARIABLE = "FSSPEC_SFTP_HOST_KEY_POLICY"
+_KEY_TYPES_BEFORE_RSA = ("ssh-ed25519", *(f"ecdsa-sha2-nistp{bits}" for bits in (256, 384, 521)))
+
+_pools: dict[str, "ConnectionPool"] = {}
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # it logs what it also raises
 
 
-def open_sftp(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+def open_sftp(url: str) -> tuple["ConnectionPool", str]:
     """Returns the file system of an `sftp://` URL, and the absolute path within it."""
     protocol, _, rest = url.partition("://")
     server, _, path = rest.partition("/")
     parts = urlsplit(f"{protocol}://{server}")
     if not parts.hostname:
         raise ValueError("it names no host")
-    login = {"username": parts.username, "password": parts.password}
-    options: dict[str, Any] = {name: unquote(value) for name, value in login.items() if value}
+    options = _configured() | {"host": parts.hostname}
+    for name, given in (("username", parts.username), ("password", parts.password)):
+        if given or name in options:  # fsspec reads digits in the environment as a number
+            options[name] = unquote(given) if given else str(options[name])
     if parts.port:
         options["port"] = parts.port
-    return SftpFileSystem(parts.hostname, **options), f"/{path.rstrip('/')}"
+    pool = _pools.setdefault(repr((os.getpid(), options)), ConnectionPool(options))
+    return pool, f"/{path.rstrip('/')}"
 
 
-class SftpFileSystem(fsspec.AbstractFileSystem):
-    """The files of one SSH server. The connection is made at the first request."""
+def _configured() -> dict[str, Any]:
+    """Returns the SFTP options in fsspec's config, which has the `FSSPEC_SFTP_` variables."""
+    return dict(fsspec.config.conf.get("sftp", {}) | fsspec.config.conf.get("ssh", {}))
 
-    protocol = ("sftp", "ssh")
-    root_marker = "/"
 
-    def __init__(self, host: str, host_key_policy: str = "auto_add", **login: Any) -> None:
-        """`login` holds arguments of paramiko's `connect`. fsspec adds those of its config."""
-        super().__init__()
-        self._host, self._host_key_policy, self._login = host, host_key_policy, login
-        self._client: paramiko.SSHClient | None = None
-        self._idle: list[paramiko.SFTPClient] = []
-        self._lock, self._slots = threading.Lock(), threading.Semaphore(MAX_CHANNELS)
+class KnownHosts(paramiko.MissingHostKeyPolicy):
+    """Checks a server's key against `~/.ssh/known_hosts`, which fsspec does not read."""
 
-    def info(self, path: str, **_: Any) -> dict[str, Any]:
-        """Returns a file's or folder's type, size and time."""
-        with self._channel() as sftp:
-            return _describe(path, sftp.stat(path))
+    def __init__(self, policy: str | None = None) -> None:
+        """`policy` is fsspec's name for what happens to a host that the file does not list."""
+        policy = policy or _configured().get("host_key_policy", "reject")
+        if policy not in HOST_KEY_POLICIES:
+            raise UsageError(f'{_POLICY_VARIABLE} is "{policy}". Set it to reject or auto_add.')
+        self.policy, self.keys = policy, paramiko.HostKeys()
+        with suppress(FileNotFoundError):
+            self.keys.load(os.path.expanduser("~/.ssh/known_hosts"))
 
-    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
-        """Lists a folder."""
-        entries = []
-        with self._channel() as sftp:
-            for entry in sftp.listdir_attr(path):
-                name = posixpath.join(path, entry.filename)
-                link = {"islink": True} if stat.S_ISLNK(entry.st_mode) else {}
-                if detail and link:
-                    with suppress(FileNotFoundError):  # a broken link is listed as a file
-                        entry = sftp.stat(name)
-                entries.append(_describe(name, entry) | link if detail else name)
+    def missing_host_key(self, client: Any, hostname: str, key: paramiko.PKey) -> None:
+        """Raises UsageError unless the key is trusted. paramiko calls this before it logs in."""
+        if self.keys.check(hostname, key):
+            return
+        if self.keys.lookup(hostname):
+            raise UsageError(
+                f"The host key of {hostname} differs from the one in ~/.ssh/known_hosts. If the "
+                "server's key has really changed, replace that line."
+            )
+        if self.policy == "reject":
+            raise UsageError(
+                f"{hostname} is not in ~/.ssh/known_hosts. On every node, connect once with `ssh` "
+                f"and check that the fingerprint is {key.fingerprint}. To accept any unknown host, "
+                f"set {_POLICY_VARIABLE}=auto_add."
+            )
+        HOST_KEY_POLICIES[self.policy]().missing_host_key(client, hostname, key)
+
+    def unlisted_key_types(self, host: str, port: int) -> list[str]:
+        """Returns the types of key that a known host must not use, since the file lacks them."""
+        listed = self.keys.lookup(host if port == 22 else f"[{host}]:{port}")
+        return [kind for kind in _KEY_TYPES_BEFORE_RSA if listed and kind not in listed]
+
+
+class ConnectionPool:
+    """Stands for one server's file system. Each call of a method borrows a connection.
+
+    A connection serves one thread at a time. One that has failed is closed, and not used again.
+    """
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._idle: list[_Connection] = []
+        self._slots = threading.Semaphore(MAX_CONNECTIONS)
+
+    def __getattr__(self, method: str) -> Any:
+        getattr(_Connection, method)  # raises for a name that a file system does not have
+        return functools.partial(self._call, method)
+
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Calls a method of the file system. Raises ConnectionError if a retry may succeed."""
+        with self._slots:
+            fs = None
+            try:
+                fs = self._borrow()
+                result = getattr(fs, method)(*arguments, **keywords)
+            except paramiko.AuthenticationException as error:
+                raise PermissionError(str(error)) from None
+            except BaseException as error:
+                lost = isinstance(error, OSError) and not (fs and fs.is_open())
+                if fs and isinstance(error, FileNotFoundError | PermissionError):
+                    self._idle.append(fs)
+                elif fs:  # it may still have answers to deliver
+                    fs.client.close()
+                if lost or isinstance(error, paramiko.SSHException | EOFError):
+                    raise ConnectionError(str(error) or "The connection was closed") from error
+                raise
+            self._idle.append(fs)
+            return result
+
+    def _borrow(self) -> "_Connection":
+        """Returns an idle connection that is still open, or else a new one."""
+        with suppress(IndexError):
+            while not (fs := self._idle.pop()).is_open():
+                fs.client.close()
+            return fs
+        return _Connection(**self._options)
+
+
+class _Connection(SFTPFileSystem):
+    """fsspec's SFTP file system, with atomic writes and with links that work as on a disk."""
+
+    cachable = False
+
+    def __init__(self, host: str, host_key_policy: str = "reject", **login: Any) -> None:
+        known = KnownHosts(host_key_policy)
+        unlisted = {"keys": known.unlisted_key_types(host, login.get("port", 22))}
+        login = {"timeout": TIMEOUT_SECONDS, "disabled_algorithms": unlisted} | login
+        try:
+            super().__init__(host, host_key_policy=known, **login)
+        except BaseException:
+            self.client.close()
+            raise
+        self.ftp.get_channel().settimeout(TIMEOUT_SECONDS)
+
+    def is_open(self) -> bool:
+        """True if the connection is still up."""
+        channel = self.ftp.get_channel()
+        return not channel.closed and bool(channel.get_transport().is_active())
+
+    def ls(self, path: str, detail: bool = False) -> list[Any]:
+        """Lists a folder. A link has `islink`, and the details of what it points to."""
+        entries: list[Any] = super().ls(path, detail)
+        for link in (each for each in entries if detail and each["type"] == "link"):
+            link |= {"type": "file", "islink": True}
+            with suppress(FileNotFoundError):  # a broken link is listed as a file
+                link |= self.info(link["name"])
         return entries
 
-    def find(self, path: str, detail: bool = False, **_: Any) -> Any:
-        """Lists every file below a folder."""
-        files: dict[str, Any] = {}
-        with suppress(FileNotFoundError):
-            for entry in self.ls(path):
-                is_file = entry["type"] == "file"
-                files |= {entry["name"]: entry} if is_file else self.find(entry["name"], True)
-        return files if detail else sorted(files)
-
-    def cat_file(
-        self, path: str, start: int | None = None, end: int | None = None, **_: Any
-    ) -> bytes:
-        """Returns a file's bytes, or a range of them."""
-        with self._channel() as sftp, sftp.open(path, "rb") as file:
-            size = file.stat().st_size
-            start, end, _step = slice(start, end).indices(size)
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        """Returns a file's bytes, or a range of them, without a round trip for each 32 kB."""
+        with self.open(path) as file:
+            start, end, _ = slice(start, end).indices(file.stat().st_size)
             return b"".join(file.readv([(start, end - start)])) if start < end else b""
 
-    def get_file(self, rpath: str, lpath: str, **_: Any) -> None:
-        """Downloads a file."""
-        with self._channel() as sftp:
-            sftp.get(rpath, lpath)
-
-    def pipe_file(self, path: str, value: bytes, mode: str = "overwrite", **_: Any) -> None:
-        """Writes bytes to a file."""
+    def pipe_file(self, path: str, value: bytes, mode: str = "overwrite") -> None:
+        """Replaces a file. With the mode "create", the server refuses a file that exists."""
         if mode != "create":
             return self._replace(path, io.BytesIO(value))
-        with self._channel() as sftp:
-            _make_folder(sftp, posixpath.dirname(path))
-            with sftp.open(path, "wx") as file:
-                file.write(value)
+        self._make_folder(posixpath.dirname(path))
+        with self.open(path, "wxb") as file:
+            file.write(value)
 
-    def put_file(self, lpath: str, rpath: str, **_: Any) -> None:
-        """Uploads a local file."""
+    def put_file(self, lpath: str, rpath: str) -> None:
+        """Replaces a file with a local one."""
         with open(lpath, "rb") as content:
             self._replace(rpath, content)
 
     def rm_file(self, path: str) -> None:
-        """Deletes a file."""
-        with self._channel() as sftp:
-            sftp.remove(path)
-
-    def delete_folder(self, path: str) -> None:
-        """Deletes a folder and everything below it. Links are deleted, not followed."""
-        with suppress(FileNotFoundError):
-            with self._channel() as sftp:
-                entries = sftp.listdir_attr(path)
-            for entry in entries:
-                delete = self.delete_folder if stat.S_ISDIR(entry.st_mode) else self.rm_file
-                delete(posixpath.join(path, entry.filename))
-            self.rmdir(path)
-
-    def rmdir(self, path: str) -> None:
-        """Deletes an empty folder."""
-        with self._channel() as sftp:
-            sftp.rmdir(path)
+        """Deletes a file or a link, also a link to a folder."""
+        self.ftp.remove(path)
 
     def _replace(self, path: str, content: IO[bytes]) -> None:
         """Uploads under a temporary name and then renames, so that no reader sees a part."""
-        folder = posixpath.dirname(path)
+        self._make_folder(folder := posixpath.dirname(path))
         partial = posixpath.join(folder, f".{uuid.uuid4().hex}.partial")
-        with self._channel() as sftp:
-            _make_folder(sftp, folder)
-            sftp.putfo(content, partial)
-            sftp.posix_rename(partial, path)
+        self.ftp.putfo(content, partial)
+        self.mv(partial, path)
 
-    @contextmanager
-    def _channel(self) -> Iterator[paramiko.SFTPClient]:
-        """Yields a channel for this thread alone. Raises ConnectionError if it breaks."""
-        with self._slots:
-            sftp = None
+    def _make_folder(self, path: str) -> None:
+        """Creates a folder and its parents. Unlike `makedirs`, it allows others to do the same."""
+        try:
+            self.info(path)
+        except FileNotFoundError:
+            self._make_folder(posixpath.dirname(path))
             try:
-                sftp = self._take_channel()
-                yield sftp
-            except (paramiko.AuthenticationException, paramiko.BadHostKeyException) as error:
-                raise PermissionError(str(error)) from None
-            except BaseException as error:
-                if sftp and isinstance(error, FileNotFoundError):
-                    self._idle.append(sftp)
-                    raise
-                broken = isinstance(error, OSError) and (not sftp or not _is_open(sftp))
-                if sftp:  # it may still have answers to deliver
-                    with suppress(EOFError, OSError):
-                        sftp.close()
-                if broken or isinstance(error, paramiko.SSHException | EOFError):
-                    raise ConnectionError(str(error) or "The connection was closed") from error
+                self.ftp.mkdir(path)
+            except PermissionError:
                 raise
-            self._idle.append(sftp)
-
-    def _take_channel(self) -> paramiko.SFTPClient:
-        """Returns an idle channel or a new one, and connects first if needed."""
-        with self._lock:
-            while self._idle:
-                if _is_open(sftp := self._idle.pop()):
-                    return sftp
-            if not (self._client and self._client.get_transport().is_active()):
-                self._client = self._connect()
-            sftp = self._client.open_sftp()
-            sftp.get_channel().settimeout(TIMEOUT_SECONDS)
-            return sftp
-
-    def _connect(self) -> paramiko.SSHClient:
-        """Logs in. A host whose key differs from that in `~/.ssh/known_hosts` is refused."""
-        client = paramiko.SSHClient()
-        client.load_system_host_keys()
-        if self._host_key_policy != "reject":
-            client.set_missing_host_key_policy(paramiko.AutoAddPolicy)
-        # fsspec reads a password of digits in the environment as a number.
-        login = {k: str(v) if k in ("username", "password") else v for k, v in self._login.items()}
-        try:
-            client.connect(self._host, **{"timeout": TIMEOUT_SECONDS} | login)
-        except BaseException:
-            client.close()
-            raise
-        return client
-
-
-def _is_open(sftp: paramiko.SFTPClient) -> bool:
-    """True if the channel and its connection are still up."""
-    channel = sftp.get_channel()
-    return not channel.closed and bool(channel.get_transport().is_active())
-
-
-def _describe(path: str, attributes: paramiko.SFTPAttributes) -> dict[str, Any]:
-    """Returns fsspec's metadata for a file or folder."""
-    kind = "directory" if stat.S_ISDIR(attributes.st_mode) else "file"
-    return {"name": path, "type": kind, "size": attributes.st_size, "mtime": attributes.st_mtime}
-
-
-def _make_folder(sftp: paramiko.SFTPClient, path: str) -> None:
-    """Creates a folder and its parents, unless they exist."""
-    try:
-        sftp.stat(path)
-    except FileNotFoundError:
-        _make_folder(sftp, posixpath.dirname(path))
-        try:
-            sftp.mkdir(path)
-        except PermissionError:
-            raise
-        except OSError:
-            sftp.stat(path)  # raises unless another process has just created it
+            except OSError:
+                self.info(path)  # raises unless another process has just created it

@@ -157,12 +157,21 @@ class Location:
 
     def names(self) -> list[str]:
         """Returns the sorted names in the folder; none if the folder does not exist."""
+        return sorted(self._list(detail=False))
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """Returns fsspec's metadata of everything in the folder, by name."""
+        return self._list(detail=True)
+
+    def _list(self, *, detail: bool) -> dict[str, Any]:
+        """Returns fsspec's listing of the folder by name, without the folder itself."""
         try:
-            listed = self._request(lambda: self.fs.ls(self.path, detail=False))
+            listed = self._request(lambda: self.fs.ls(self.path, detail=detail))
         except (FileNotFoundError, NotADirectoryError):
-            return []
-        paths = [path.rstrip("/") for path in listed]
-        return sorted(posixpath.basename(path) for path in paths if path != self.path.rstrip("/"))
+            return {}
+        by_path = {(each["name"] if detail else each).rstrip("/"): each for each in listed}
+        by_path.pop(self.path.rstrip("/"), None)
+        return {posixpath.basename(path): each for path, each in by_path.items()}
 
     def names_starting_with(self, start: str) -> list[str]:
         """Returns the sorted names of the folder's files that start with `start`.
@@ -180,26 +189,25 @@ class Location:
 
     def tree(self, *, recursive: bool = True) -> dict[str, FileInfo]:
         """Returns every file below the folder by its relative path. Links are not followed."""
-        if recursive and not self.has_real_folders:
-            found = self._request(lambda: self.fs.find(self.path, detail=True))
+        if recursive:
+            return {path: _file_info(info) for path, info in self._walk(follow_links=False)}
+        return {n: _file_info(info) for n, info in self.entries().items() if not _is_folder(info)}
+
+    def _walk(self, *, follow_links: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yields the relative path and fsspec's metadata of every file below the folder."""
+        if not self.has_real_folders:
             inside = f"{self.path.rstrip('/')}/"
-            return {
-                path.removeprefix(inside): _file_info(info)
-                for path, info in found.items()
-                if path.startswith(inside) and not path.endswith("/")
-            }
-        try:
-            listed = self._request(lambda: self.fs.ls(self.path, detail=True))
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        tree = {}
-        for info in (each for each in listed if each["name"].rstrip("/") != self.path.rstrip("/")):
-            name = posixpath.basename(info["name"].rstrip("/"))
-            if info["type"] != "directory" or info.get("islink"):
-                tree[name] = _file_info(info)
-            elif recursive:
-                tree |= {f"{name}/{below}": each for below, each in (self / name).tree().items()}
-        return tree
+            for path, info in self._request(lambda: self.fs.find(self.path, detail=True)).items():
+                if path.startswith(inside) and not path.endswith("/"):
+                    yield path.removeprefix(inside), info
+            return
+        # Not fs.find, which takes a folder that it cannot list for an empty one.
+        for name, info in self.entries().items():
+            if _is_folder(info) or (follow_links and info["type"] == "directory"):
+                for path, each in (self / name)._walk(follow_links=follow_links):
+                    yield f"{name}/{path}", each
+            else:
+                yield name, info
 
     @property
     def has_real_folders(self) -> bool:
@@ -214,16 +222,17 @@ class Location:
         return self.name in siblings and siblings[self.name].is_link
 
     def files(self) -> dict[str, int]:
-        """Returns the size of every file below the folder, by relative path, sorted."""
-        if self.is_local:  # fsspec would not follow linked folders, which datasets are full of
-            sizes = {
-                path: os.path.getsize(path) if os.path.exists(path) else 0
-                for folder, _, names in os.walk(self.path, followlinks=True)
-                for path in (os.path.join(folder, name) for name in names)
-            }
-        else:
-            found = self._request(lambda: self.fs.find(self.path, detail=True))
-            sizes = {path: info["size"] for path, info in found.items() if not path.endswith("/")}
+        """Returns the size of every file below the folder, by relative path, sorted.
+
+        Linked folders are followed, because datasets are full of them.
+        """
+        if not self.is_local:
+            return dict(sorted((path, i["size"]) for path, i in self._walk(follow_links=True)))
+        sizes = {
+            path: os.path.getsize(path) if os.path.exists(path) else 0
+            for folder, _, names in os.walk(self.path, followlinks=True)
+            for path in (os.path.join(folder, name) for name in names)
+        }
         start = len(self.path.rstrip("/")) + 1
         return {path[start:]: sizes[path] for path in sorted(sizes)}
 
@@ -320,18 +329,19 @@ class Location:
 
     def delete_folder(self) -> None:
         """Deletes the folder and everything below it. A link in it is deleted, not followed."""
-        if protocol_of(self.base) in filesystems.SFTP:
-            return self._request(lambda: self.fs.delete_folder(self.path))
-        for name in self.tree():
-            (self / name).delete()
-        if self.is_local:
-            shutil.rmtree(self.path, ignore_errors=True)
+        found = self.entries().items() if self.has_real_folders else self._walk(follow_links=False)
+        for name, info in found:
+            if _is_folder(info):
+                (self / name).delete_folder()
+            else:
+                (self / name).delete()
+        self.delete_if_empty()
 
     def delete_if_empty(self) -> None:
         """Deletes the folder if it has nothing in it."""
         if self.has_real_folders:
             with suppress(OSError):
-                self.fs.rmdir(self.path)
+                self._request(lambda: self.fs.rmdir(self.path))
 
     def discard_partial_writes(self) -> None:
         """Deletes the temporary files that a killed writer left in the folder.
@@ -380,14 +390,17 @@ class _RemoteReader(AbstractBufferedFile):
         end = min(end, self.size)
 
         def fetch() -> bytes:
-            content = (
-                bytes(self.fs.cat_file(self.path, start=start, end=end)) if start < end else b""
-            )
+            content = bytes(self.fs.cat_file(self.path, start=start, end=end))
             if len(content) < end - start:
                 raise ConnectionError("A download was cut short")
             return content
 
-        return with_retries(fetch, self.file.base, self.file)
+        return with_retries(fetch, self.file.base, self.file) if start < end else b""
+
+
+def _is_folder(info: dict[str, Any]) -> bool:
+    """True if fsspec's metadata is that of a folder, and not of a link to one."""
+    return info["type"] == "directory" and not info.get("islink")
 
 
 def _file_info(info: dict[str, Any]) -> FileInfo:

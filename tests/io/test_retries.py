@@ -61,11 +61,11 @@ def test_losing_the_race_to_a_file_that_is_gone_again_is_still_losing(s3):
 def test_a_small_s3_read_is_one_request_and_a_large_one_comes_in_parts(s3, monkeypatch):
     proxy, place = s3
     monkeypatch.setattr(place.fs, "default_block_size", 1000)
-    for size, requests in [(0, 1), (1000, 1), (3500, 5)]:
+    for size, requests in [(0, ["GET"]), (1000, ["GET"]), (3500, [*["GET"] * 5, "HEAD"])]:
         (place / "file").write_bytes(content := os.urandom(size))
         proxy.requests.clear()
         assert (place / "file").read_bytes() == content
-        assert [method for method, _ in proxy.requests] == ["GET"] * requests
+        assert sorted(method for method, _ in proxy.requests) == requests
 
 
 @pytest.mark.cluster

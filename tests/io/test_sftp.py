@@ -1,5 +1,7 @@
+import fsspec
 import pytest
 
+from pipeline.errors import UsageError
 from pipeline.io import retries
 from pipeline.io.storage import Location
 from tests.support.command import Virtex
@@ -43,5 +45,16 @@ def test_a_host_whose_key_has_changed_is_refused(sftp, tmp_path, monkeypatch):
     (tmp_path / ".ssh").mkdir()
     known.save(tmp_path / ".ssh/known_hosts")
     monkeypatch.setenv("HOME", str(tmp_path))
-    with pytest.raises(PermissionError, match="Host key"):
-        Location.parse(sftp.url).names()
+    monkeypatch.setitem(fsspec.config.conf, "sftp", {"host_key_policy": "auto_add"})
+    assert "known_hosts" in Virtex(sftp.url)("status").refusal and not sftp.logins
+
+
+def test_an_unknown_host_gets_no_password_unless_the_user_allows_it(sftp, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "known_hosts" in Virtex(f"{sftp.url}/a")("status").refusal
+    with pytest.raises(UsageError, match="known_hosts"):
+        Location.parse(f"simplecache::sftp://me:x@{sftp.address}/a").names()
+    monkeypatch.setitem(fsspec.config.conf, "sftp", {"host_key_policy": "rejcet"})
+    assert "rejcet" in Virtex(f"{sftp.url}/b")("status").refusal and not sftp.logins
+    monkeypatch.setitem(fsspec.config.conf, "sftp", {"host_key_policy": "auto_add"})
+    assert Virtex(f"{sftp.url}/c")("status").status == 0

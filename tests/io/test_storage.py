@@ -9,6 +9,7 @@ import pytest
 
 from pipeline.errors import UsageError
 from pipeline.runs import lease as leases
+from tests.support.clouds import SFTP_PASSWORD
 from tests.support.command import Virtex
 from tests.support.runs import RUN, assert_same, folder
 from tests.support.sources import pairs, write_tar
@@ -80,7 +81,7 @@ def test_a_lease_refuses_a_second_holder_until_it_is_released(place, monkeypatch
 def test_tars_are_found_by_pattern_and_an_edit_of_the_same_size_is_noticed(
     place, shard, tmp_path, monkeypatch
 ):
-    password = {"username": "me", "password": place.fs.storage_options.get("password")}
+    password = {"username": "me", "password": SFTP_PASSWORD}
     monkeypatch.setitem(fsspec.config.conf, "sftp", password)  # a dataset stores its tars' URL
     members = [pairs(range(4)), pairs(range(4, 8))]
     for number in range(2):

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import functools
 import os
 import secrets
 import shutil
@@ -113,14 +114,24 @@ def azurite(folder):
         yield url, connection
 
 
+@functools.cache
+def _host_keys():
+    import asyncssh
+
+    return [asyncssh.generate_private_key(kind) for kind in ("ssh-ed25519", "ecdsa-sha2-nistp256")]
+
+
 class SftpServer:
-    """asyncssh's server, in a thread. It serves `folder` as its root, to the user "me"."""
+    """asyncssh's server, in a thread. It serves `folder` as its root, to the user "me".
+
+    The tests' own home folder lists it as a known host, by the key that a client likes least.
+    """
 
     def __init__(self, folder):
         pytest.importorskip("paramiko", reason="paramiko is not installed; `make env` adds it")
         asyncssh = pytest.importorskip("asyncssh", reason="`make env` adds asyncssh")
         self.folder, self.passwords, self._connections = folder, [SFTP_PASSWORD], []
-        outer = self
+        self.logins, outer = 0, self
 
         class Login(asyncssh.SSHServer):
             def connection_made(self, connection):
@@ -130,6 +141,7 @@ class SftpServer:
                 return True
 
             def validate_password(self, user, password):
+                outer.logins += 1
                 return user == "me" and password in outer.passwords
 
         async def listen():
@@ -137,7 +149,7 @@ class SftpServer:
                 Login,
                 "127.0.0.1",
                 0,
-                server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
+                server_host_keys=_host_keys(),
                 sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=bytes(folder)),
                 gss_host=None,
             )
@@ -146,6 +158,10 @@ class SftpServer:
         self._server = self._loop.run_until_complete(listen())
         self.address = f"127.0.0.1:{self._server.get_port()}"
         self.url = f"sftp://me:{SFTP_PASSWORD}@{self.address}"
+        (Path.home() / ".ssh").mkdir(exist_ok=True)
+        with (Path.home() / ".ssh/known_hosts").open("ab") as known:
+            host = f"[127.0.0.1]:{self._server.get_port()} "
+            known.write(host.encode() + _host_keys()[-1].export_public_key())
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def drop_connections(self):
