@@ -17,9 +17,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from pipeline.config import Config, TrainConfig
+from pipeline.data.shards.batches import TrainingReader
 from pipeline.data.shards.manifest import DatasetFolder, Shard, Split, StoredFile
-from pipeline.data.shards.subset import Subset
-from pipeline.data.shards.training_reader import TrainingReader
+from pipeline.data.shards.read import Subset
 from pipeline.io.serialization import checksum
 from pipeline.io.storage import Location
 

@@ -22,9 +22,9 @@ from sharding import write_tars
 from pipeline import cli
 from pipeline.config import Config, DataConfig, TrainConfig
 from pipeline.data.order import share
+from pipeline.data.shards.batches import TrainingReader, require_cache_room
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.subset import Subset
-from pipeline.data.shards.training_reader import TrainingReader, require_cache_room
+from pipeline.data.shards.read import Subset
 from pipeline.io.storage import Location
 
 TARGET = 1.5

@@ -8,17 +8,15 @@ from typing import Any
 
 from pipeline.config import Config, DataConfig, InitConfig, ModelConfig
 from pipeline.data.content import Hasher
-from pipeline.data.shards.excerpt import Excerpt, Limits
+from pipeline.data.shards.batches import Mixture, parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, Split
-from pipeline.data.shards.mixture import Mixture, parse_shares
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.read import Subset
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.errors import PipelineError, UsageError, disk_full_errors
-from pipeline.inspection.captions import describe_captions
-from pipeline.inspection.images import describe_images, with_value_ranges
-from pipeline.inspection.overlap import describe_overlap
+from pipeline.inspection.excerpt import Excerpt, Limits
+from pipeline.inspection.images import describe_images
 from pipeline.inspection.page import findings, render_inspection, summary_lines, visible
-from pipeline.inspection.rejects import describe_rejects
+from pipeline.inspection.statistics import describe_captions, describe_overlap, describe_rejects
 from pipeline.io.storage import Location, access_errors, is_plain_name
 from pipeline.model.backbone_settings import declared_spec, with_backbone
 from pipeline.model.objectives import objective_class
@@ -97,24 +95,23 @@ def _describe(recipe: str, config: Config, first: DatasetFolder) -> dict[str, An
     needs_categories = objective_class(config.model.objective).needs_categories
     # Choosing the images that have categories would read every index.
     corpus = open_corpus(first, replace(config, model=ModelConfig()))
-    mixture = Mixture.of(with_value_ranges(corpus, data, LIMITS).train)
+    mixture = Mixture.of(corpus.train)
 
     excerpts = [Excerpt.of(each, LIMITS.shared_by(len(shares))) for each in mixture.subsets]
-    sampled = replace(mixture, subsets=tuple(each.subset for each in excerpts))
-    tokenizer, origin = _tokenizer(data, start, sampled)
+    tokenizer, origin = _tokenizer(data, start, mixture, excerpts)
     datasets, samples, offset = [], [], 0
     for (name, share), excerpt in zip(shares.items(), excerpts, strict=True):
         count = max(1, round(GRID_SAMPLES * share))
         images, shown = describe_images(excerpt, offset, count, tokenizer, config)
         samples += [{"dataset": name, **sample} for sample in shown]
-        offset += excerpt.total
+        offset += len(excerpt.whole)
         roles = {split: role for role, split in used.items() if name == first.name}
         roles[data.train_split] = "train"
         datasets.append(
             {
                 "name": name,
                 "share": float(share),
-                "train_images": excerpt.total,
+                "train_images": len(excerpt.whole),
                 "splits": {n: _counts(split, roles.get(n)) for n, split in splits[name].items()},
                 "images": images,
                 "captions": describe_captions(excerpt, tokenizer, data),
@@ -162,13 +159,19 @@ def _with_start(config: Config, storage: Location) -> tuple[WarmStart | None, Co
     return None, with_backbone(config, declared_spec(config.model))
 
 
-def _tokenizer(data: DataConfig, start: WarmStart | None, train: Mixture) -> tuple[Tokenizer, str]:
+def _tokenizer(
+    data: DataConfig, start: WarmStart | None, train: Mixture, excerpts: list[Excerpt]
+) -> tuple[Tokenizer, str]:
     """Returns the tokenizer that a run would use, and the setting that gives it or "trained"."""
     if start and start.run:
         return Tokenizer(start.run.tokenizer.read_bytes()), "init.run"
     if data.tokenizer:
         return Tokenizer(find_tokenizer(data.tokenizer)[0].content), "data.tokenizer"
-    return train_tokenizer(train, data), "trained"
+    if all(excerpt.is_whole for excerpt in excerpts):
+        return train_tokenizer(train, data), "trained"
+    rows = (row for excerpt in excerpts for row in excerpt.rows)
+    captions = (text for row in rows for text in row["captions"][: data.captions_per_image])
+    return Tokenizer.train(captions, data.vocab_size, keep_text=data.keep_text), "trained"
 
 
 def _counts(split: Split, role: str | None) -> dict[str, Any]:

@@ -3,71 +3,25 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from PIL import Image
 
-from pipeline.config import Config, DataConfig
-from pipeline.data.images.augment import View, network_input, stack_views
-from pipeline.data.images.decoding import BadImageError, decode, is_deep, undeclared_span
-from pipeline.data.images.training_views import draw_caption, training_views
-from pipeline.data.images.value_range import SAMPLED_IMAGES, choose_range, parse_value_range
+from pipeline.config import Config
+from pipeline.data.images.augment import View, network_input, random_view, stack_views
+from pipeline.data.images.decoding import BadImageError, is_deep
+from pipeline.data.images.training_views import draw_caption, sample_generator
 from pipeline.data.order import SampleRef
 from pipeline.data.seeds import generator
-from pipeline.data.shards.excerpt import Excerpt, Limits
-from pipeline.data.shards.mixture import Corpus, Mixture
-from pipeline.data.shards.reader import Reader
-from pipeline.data.shards.subset import Subset
-from pipeline.data.shards.training_reader import TrainingReader
 from pipeline.data.tokenizer import Tokenizer
-from pipeline.inspection.captions import describe_tokens, distribution
-from pipeline.pretrain.inputs import scale_corpus
+from pipeline.inspection.excerpt import Excerpt
+from pipeline.inspection.statistics import describe_tokens, distribution
 
 MOST_DECODED_PIXELS = 500_000_000
 COMMONEST_SIZES = 6
 LARGEST_PICTURE = 384
 """A larger view is shrunk to this side, to keep the page small."""
 THUMBNAIL = 128
-
-
-class _ExcerptOrder(TrainingReader):
-    """Serves row n of an excerpt at slot n, numbered as it is in the whole training set.
-
-    The number seeds the augmentation, which is therefore that of a run's first epoch.
-    """
-
-    def __init__(self, excerpt: Excerpt, reader: Reader, offset: int, config: Config) -> None:
-        super().__init__(excerpt.subset, config)
-        self.readers, self._positions, self._offset = [reader], excerpt.positions, offset
-        sizes = enumerate(excerpt.subset.sizes)
-        self._places = [(part, row) for part, size in sizes for row in range(size)]
-
-    def picks(self, step: int, slots: range) -> Iterator[tuple[int, SampleRef]]:
-        """Yields the reference of the row at each slot."""
-        for slot in slots:
-            yield 0, SampleRef(*self._places[slot], 0, self._offset + self._positions[slot])
-
-
-def with_value_ranges(corpus: Corpus, data: DataConfig, limits: Limits) -> Corpus:
-    """Returns the corpus with the value ranges that a run would use, and downloads no shard."""
-    given = parse_value_range(data.value_range, "data.value_range")
-
-    def with_range(subset: Subset) -> Subset:
-        if given or subset.surveyed:
-            return replace(subset, scaling=given or subset.scaling, surveyed=True)
-        # Release 0.1.0 stored no range. A run estimates one from the same first images.
-        first = Excerpt.of(subset.slice(0, min(len(subset), SAMPLED_IMAGES)), limits)
-        reader, rows = first.read_images(range(len(first.rows)))
-        spans = list(filter(None, (undeclared_span(reader.file(row)) for row in rows)))
-        estimate = choose_range(None, spans, f'dataset "{subset.folder.name}"')
-        return replace(subset, scaling=estimate, surveyed=True)
-
-    mixture = Mixture.of(corpus.train)
-    train = replace(mixture, subsets=tuple(map(with_range, mixture.subsets)))
-    val = corpus.val if train.subsets[0].scaling and not given else with_range(corpus.val)
-    return scale_corpus(Corpus(train, val), data, legacy=False)[0]
 
 
 def describe_images(
@@ -78,32 +32,29 @@ def describe_images(
     A sample has the augmentation and the caption that the run draws for it in its first epoch.
     `offset` is the number of training images in the datasets before this one.
     """
-    data, scaling = config.data, excerpt.subset.scaling
+    data, subset = config.data, excerpt.whole
     order = generator("inspect", config.train.seed).permutation(len(excerpt.rows)).tolist()
-    reader, rows = excerpt.read_images(order)
-    in_first_epoch = _ExcerptOrder(excerpt, reader, offset, config)
     sizes: Counter[tuple[int, int]] = Counter()
     samples: list[dict[str, Any]] = []
     undecodable, deep, pixels = [], 0, 0
-    for row in rows:
+    for row, content in excerpt.images(order).items():
         if pixels > MOST_DECODED_PIXELS:
             break
         try:
-            image = decode(content := reader.file(row), scaling)
+            image = subset.decode(content)
         except BadImageError as error:
             undecodable.append({"source": excerpt.rows[row]["source"], "reason": str(error)})
             continue
         sizes[image.size] += 1
         deep, pixels = deep + is_deep(content), pixels + image.width * image.height
         if len(samples) < shown:
-            ((sample, random),) = training_views(
-                in_first_epoch, 0, range(row, row + 1), data, config.train.seed
-            )
-            view = sample.image
-            caption = draw_caption(sample.captions, view, data, random)
+            in_first_epoch = SampleRef(0, 0, epoch=0, sample=offset + excerpt.positions[row])
+            random = sample_generator(config.train.seed, in_first_epoch)
+            view = random_view(image, data, random)
+            caption = draw_caption(excerpt.rows[row]["captions"], view, data, random)
             samples.append(
                 {
-                    "source": sample.source,
+                    "source": excerpt.rows[row]["source"],
                     "width": image.width,
                     "height": image.height,
                     "flipped": view.flipped,
@@ -118,7 +69,7 @@ def describe_images(
     small = sum(count for side, count in short_sides.items() if side < data.image_size)
     read = sizes.total() + len(undecodable)
     return {
-        "exact": read == excerpt.total,
+        "exact": read == len(subset),
         "images": read,
         "short_side": distribution(short_sides) if sizes else None,
         "sizes": [
@@ -127,7 +78,7 @@ def describe_images(
         ],
         "enlarged_share": small / read,
         "deep_share": deep / read,
-        "value_range": list(scaling) if isinstance(scaling, tuple) else None,
+        "value_range": list(subset.value_range) if subset.value_range else None,
         "undecodable": undecodable,
     }, samples
 

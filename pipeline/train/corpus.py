@@ -1,22 +1,20 @@
 """Selects the images and captions that pretraining trains and validates on."""
 
-import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pipeline.config import Config, DataConfig
 from pipeline.data.content import Hasher
+from pipeline.data.images.value_range import ValueRange, parse_value_range
 from pipeline.data.labelled_dataset import LabelledDataset
+from pipeline.data.shards.batches import Corpus, Mixture, parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, Split
-from pipeline.data.shards.mixture import Corpus, Mixture, parse_shares
-from pipeline.data.shards.subset import IndexRow, Subset
+from pipeline.data.shards.read import FileKey, Subset
+from pipeline.data.shards.read import file_key as file_key
 from pipeline.data.sources.files import read_image_file, read_in_order
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from pipeline.model.objectives import objective_class
-
-FileKey = tuple[int, int | None]
-"""The size and the CRC-32 of an image file."""
 
 
 def splits_used(data: DataConfig, present: Collection[str], dataset: str) -> dict[str, str]:
@@ -44,23 +42,30 @@ def other_mixture_datasets(first: DatasetFolder, data: DataConfig) -> list[Datas
 
 def training_split(dataset: DatasetFolder, data: DataConfig) -> Split:
     """Returns the dataset's split that `data.train_split` names."""
-    splits = dataset.require_splits()
-    return splits[splits_used(replace(data, val_split=None), splits, dataset.name)["train"]]
+    return dataset.require_split(data.train_split, "data.train_split")
 
 
 def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
-    """Returns the training and validation images. For a mixture, pass its first dataset."""
+    """Returns the training and validation images. For a mixture, pass its first dataset.
+
+    Each dataset is decoded with its own value range, unless `data.value_range` gives one for all.
+    """
     data, splits = config.data, dataset.require_splits()
     used = splits_used(data, splits, dataset.name)
-    train, *rest = (_captioned_subset(dataset, splits[name]) for name in used.values())
-    train, val = (train, rest[0]) if rest else train.hold_out(data.min_held_out)
+    given = parse_value_range(data.value_range, "data.value_range")
+    train = _captioned_subset(dataset, splits[used["train"]], given)
+    if "val" in used:
+        val = _captioned_subset(dataset, splits[used["val"]], train.value_range)
+        train = replace(train, value_range=val.value_range)
+    else:
+        train, val = train.hold_out(data.min_held_out)
     if not train.parts:
         raise UsageError(
             f'Dataset "{dataset.name}" has one image, which is needed for validation. Shard two '
             "or more."
         )
     others = {
-        d.name: _captioned_subset(d, training_split(d, data))
+        d.name: _captioned_subset(d, training_split(d, data), given)
         for d in other_mixture_datasets(dataset, data)
     }
     trains = {
@@ -88,15 +93,10 @@ def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
     return Corpus(Mixture(tuple(trains.values()), tuple(shares)), val)
 
 
-def file_key(row: IndexRow) -> FileKey:
-    """Returns what tells a stored image's file from others."""
-    return row["size"], row.get("crc32")
-
-
 def file_keys(files: Sequence[Location]) -> list[FileKey]:
     """Returns the `file_key` that each readable file would have in a dataset."""
     read = read_in_order(files[0], lambda f: read_image_file(Location(f.base), f.relative), files)
-    return [(len(each), zlib.crc32(each)) for _, each in read if isinstance(each, bytes)]
+    return [file_key(each) for _, each in read if isinstance(each, bytes)]
 
 
 def scored_files(root: Location, hasher: Hasher) -> set[FileKey]:
@@ -104,13 +104,13 @@ def scored_files(root: Location, hasher: Hasher) -> set[FileKey]:
     return set(file_keys([image.file for image in LabelledDataset.read(root, hasher).val]))
 
 
-def _captioned_subset(dataset: DatasetFolder, split: Split) -> Subset:
+def _captioned_subset(dataset: DatasetFolder, split: Split, given: ValueRange | None) -> Subset:
     """Returns a whole split. Raises UsageError if it has no captions."""
     if not split.captions:
         raise UsageError(
             f'Dataset "{dataset.name}" has no captions. Pretrain on a dataset with captions.'
         )
-    return Subset.of(dataset, split)
+    return Subset.of(dataset, split, given)
 
 
 def _labelled_subset(name: str, subset: Subset, classes: tuple[str, ...], config: Config) -> Subset:

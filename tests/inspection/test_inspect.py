@@ -22,14 +22,12 @@ from PIL import Image
 
 from pipeline import api
 from pipeline import inspection as command
-from pipeline.data.shards import excerpt
-from pipeline.data.shards.excerpt import Excerpt, Limits
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.tokenizer import Tokenizer
-from pipeline.inspection import rejects
-from pipeline.inspection.captions import distribution
+from pipeline.inspection import statistics
+from pipeline.inspection.excerpt import Excerpt, Limits
 from pipeline.inspection.page import histogram
-from pipeline.io.serialization import checksum
+from pipeline.inspection.statistics import distribution
 from pipeline.io.storage import Location
 from pipeline.pretrain.task import Pretraining
 from tests.support.command import REPOSITORY, Virtex
@@ -177,8 +175,7 @@ def test_an_excerpt_knows_the_position_of_each_row(shard, tmp_path, index_bytes)
         rows, read = list(subset.index_rows()), Excerpt.of(subset, Limits(9, index_bytes))
         assert read.rows == [rows[position] for position in read.positions] != []
         assert read.is_whole or index_bytes < 10**6
-        reader, taken = read.read_images(range(len(read.rows)))
-        assert [reader.file(row) for row in taken] == [
+        assert list(read.images(range(len(read.rows))).values()) == [
             picture(int(row["source"][:3])) for row in read.rows
         ]
 
@@ -267,7 +264,7 @@ def test_reads_and_memory_do_not_grow_with_the_dataset(shard, inspect, tmp_path,
         return call
 
     monkeypatch.setattr(Location, "read_bytes", counted(Location.read_bytes))
-    monkeypatch.setattr(excerpt, "read_range", counted(excerpt.read_range))
+    monkeypatch.setattr(Location, "read_range", counted(Location.read_range))
     for name, shard_size, times in (("small", 20, 1), ("many", 20, 30), ("long", 200, 30)):
         assert shard(source, "--shard-size", shard_size, name=name).json
         multiply(shard.dataset(name), times)
@@ -288,7 +285,7 @@ def test_reads_and_memory_do_not_grow_with_the_dataset(shard, inspect, tmp_path,
 def test_images_stop_at_the_limit_in_bytes(shard, tmp_path, mode):
     assert shard(write_tar(tmp_path / "0.tar", photos(range(40)), mode)).json
     read = Excerpt.of(shard.subset(), Limits(image_bytes=20_000))
-    rows = [read.rows[row] for row in read.read_images(range(39, -1, -1))[1]]
+    rows = [read.rows[row] for row in read.images(range(39, -1, -1))]
     assert rows and sum(row["size"] for row in rows) <= 20_000
     assert mode == "w" or max(row["offset"] + row["size"] for row in rows) <= 20_000
 
@@ -298,7 +295,7 @@ def test_a_long_list_of_rejects_is_sampled_from_end_to_end(shard, inspect, tmp_p
     table = "\n".join(["image,caption", "000.jpg,x", "001.jpg,y", *rows])
     write_files(tmp_path / "in", pairs(range(2)) | {"t.csv": table})
     assert shard(tmp_path / "in/t.csv", "--max-rejected", 1).json
-    monkeypatch.setattr(rejects, "MOST_BYTES", 16_000)
+    monkeypatch.setattr(statistics, "MOST_REJECT_BYTES", 16_000)
     found = inspect()["datasets"][0]["rejects"]
     assert (found["images"], found["exact"], len(found["reasons"])) == (300, False, 2)
     assert 30 < found["rows_read"] < 150 and found["reasons"][1]["count"] > found["rows_read"] / 3
@@ -315,15 +312,12 @@ def test_deep_images_have_the_runs_range_in_every_manifest_version(
     later = {1: ("content", "value_range", "tars_in", "filtered"), 2: ("content", "value_range")}
     split = {key: value for key, value in split.items() if key not in later.get(version, ())}
     if version == 1:
-        index = shard.dataset().location / "train-000000.index.jsonl"
-        index.write_bytes(rows := re.sub(rb'"crc32": \d+, ', b"", index.read_bytes()))
-        split["shards"][0]["index"] |= {"bytes": len(rows), "sha256": checksum(rows)}
         del split["shards"][0]["gzipped"]
     file.write_json({"format_version": version, "splits": {"train": split}})
 
     result = inspect(*WHOLE_IMAGE)
     assert result["datasets"][0]["images"]["value_range"] == [0, 4095]
-    assert result["overlap"][0]["shared"] == (None if version == 1 else 0)
+    assert result["overlap"][0]["shared"] == 0
     assert_ramp(pictures(result)[0])
     assert_ramp(pictures(inspect(*WHOLE_IMAGE, "data.value_range=[0,8190]"))[0], end=127.5)
 

@@ -10,8 +10,8 @@ from pipeline.data.images.augment import View, draw_augmentation, random_view, s
 from pipeline.data.images.jpeg_crop import open_lazily
 from pipeline.data.order import SampleRef
 from pipeline.data.seeds import generator
-from pipeline.data.shards.reader import DecodedSample, Reader
-from pipeline.data.shards.training_reader import TrainingReader
+from pipeline.data.shards.batches import TrainingReader
+from pipeline.data.shards.read import DecodedSample, Reader
 
 GROUP_BYTES = 4_000_000
 """Files are read until they hold this many bytes, and then decoded."""
@@ -66,7 +66,7 @@ def _augment_group(group: Sequence[_Stored], data: DataConfig, seed: int) -> Ite
 
     Decoding an image empties the processor's caches, so Python code between two decodes is slow.
     """
-    jpegs = [open_lazily(each.file.image, each.reader.subset.scaling) for each in group]
+    jpegs = [open_lazily(each.file.image) for each in group]
     randoms = [sample_generator(seed, each.pick) for each in group]
     draws = [
         draw_augmentation(jpeg.width, jpeg.height, data, random) if jpeg else None

@@ -14,8 +14,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from pipeline.config import DataConfig
-from pipeline.data.shards.manifest import StoredFile
-from pipeline.errors import DamagedError
+from pipeline.data.shards.manifest import Shard, StoredFile, damaged_file_error
+from pipeline.data.shards.manifest import changed_tar_error as changed_tar_error
+from pipeline.data.shards.unpacking import UnpackingError, local_copy, unpack
 from pipeline.io.serialization import file_checksum
 from pipeline.io.storage import Location
 
@@ -47,15 +48,16 @@ class NodeCache:
 
     def read(self, folder: Location, file: StoredFile, offset: int, size: int) -> bytes:
         """Returns `size` bytes of a stored file from `offset`. Local files bypass the cache."""
+        cached = is_cached(folder, file)
         while True:
-            path = Path((folder / file.name).path) if folder.is_local else self.fetch(folder, file)
+            path = self.fetch(folder, file) if cached else Path((folder / file.name).path)
             try:
                 with path.open("rb", buffering=0) as opened:
                     if os.fstat(opened.fileno()).st_size == file.bytes:
                         return os.pread(opened.fileno(), size, offset)
             except FileNotFoundError:  # another process evicted it just now, unless it is local
                 pass
-            if folder.is_local:
+            if not cached:
                 raise damaged_file_error(folder / file.name, "it is missing or has another size")
             path.unlink(missing_ok=True)
 
@@ -105,7 +107,12 @@ class NodeCache:
             for attempt in range(ATTEMPTS):
                 if attempt:
                     log.warning("%s failed its checksum. Fetching it again.", source)
-                source.download(partial)
+                if _is_gzipped(file):
+                    # A damaged file then fails its checksum, like any other.
+                    with local_copy(source) as packed, suppress(UnpackingError):
+                        unpack(packed, partial)
+                else:
+                    source.download(partial)
                 if file_checksum(partial) == file.sha256:
                     with FileLock(self.folder / "locks" / "room"):  # or it might go uncounted
                         partial.replace(path)
@@ -133,6 +140,16 @@ class NodeCache:
                 excess -= size
 
 
+def is_cached(folder: Location, file: StoredFile) -> bool:
+    """True if a file is read through the cache: it is remote, or has no random access."""
+    return not folder.is_local or _is_gzipped(file)
+
+
+def _is_gzipped(file: StoredFile) -> bool:
+    """True for a gzipped tar, which the cache holds unpacked."""
+    return isinstance(file, Shard) and file.gzipped
+
+
 def release_caches() -> None:
     """Marks this process as no longer reading from any cache. A later read marks it again.
 
@@ -141,20 +158,3 @@ def release_caches() -> None:
     while _readers:
         with suppress(KeyError):  # the last one was collected just now
             _readers.popitem()[1]()
-
-
-def damaged_file_error(file: Location, why: str) -> DamagedError:
-    """Returns the error for a damaged file of a dataset."""
-    return DamagedError(
-        f"{file} is damaged, or its dataset was replaced: {why}. Restore the file, or remove the "
-        "dataset with `virtex delete dataset` and shard it again."
-    )
-
-
-def changed_tar_error(tar: Location, dataset: str) -> DamagedError:
-    """Returns the error for an external tar that has been moved or changed since it was indexed."""
-    return DamagedError(
-        f"{tar} is missing, or has changed since it was indexed. If the tars have moved, repeat "
-        f"their `virtex shard` command with the new place and --name {dataset}. Otherwise restore "
-        "them, or shard them under another --name."
-    )

@@ -7,12 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from pipeline.config import DataConfig
 from pipeline.data.external_sort import ExternalSorter
 from pipeline.data.images.decoding import BadImageError, dimensions, encode_for_shard
 from pipeline.data.shards.jobs import Exclusion, ShardJob
-from pipeline.data.shards.reader import Reader
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.read import Subset
 from pipeline.data.sources.listing import Filter
 from pipeline.io.progress import progress_bar
 from pipeline.io.serialization import checksum
@@ -33,9 +31,8 @@ class StoredImages:
 
     def add(self, subset: Subset, where: str, filter_name: Filter) -> None:
         """Adds a subset's images. `where` describes it in the reason for a reject."""
-        reader = Reader(subset, DataConfig())
-        for position, row in enumerate(subset.index_rows()):
-            crc = row["crc32"] if "crc32" in row else zlib.crc32(reader.file(position))
+        for row in subset.index_rows():
+            crc = row["crc32"]
             reason = f'it has the same bytes as "{row["source"]}" {where}'
             self._reasons.add(f"{row['size']} {crc}", (reason, filter_name))
 

@@ -10,8 +10,8 @@ from pipeline.config import DataConfig
 from pipeline.data.images.value_range import ValueRange, format_range
 from pipeline.data.shards.duplicates import StoredImages
 from pipeline.data.shards.manifest import DatasetFolder, Inherited, Split
+from pipeline.data.shards.read import MOST_HELD_OUT, Subset
 from pipeline.data.shards.scaling import range_for
-from pipeline.data.shards.subset import MOST_HELD_OUT, Subset
 from pipeline.data.sources.listing import SourceSplit
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint

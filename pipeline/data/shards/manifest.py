@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pipeline.data.images.value_range import ValueRange
-from pipeline.errors import UsageError, did_you_mean, shortened_list
+from pipeline.errors import DamagedError, UsageError, did_you_mean, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, is_plain_name, require_plain_name
 
@@ -98,15 +98,20 @@ class Split:
     filtered: dict[str, dict[str, int]] = field(default_factory=dict)
     """How many of the rejected `images` and `captions` each filter removed."""
     content: str | None = None
-    """A fingerprint of the images, captions, labels and options. Release 0.1.0 stored none."""
+    """A fingerprint of the images, captions, labels and options. Use `key.content`."""
     value_range: ValueRange | None = None
     """For the images of more than 8 bits that declare none."""
     short_side: int | None = None
-    """The `--size` of its own shards. Release 0.1.0 did not record it."""
+    """The `--size` of its own shards, if the split is `surveyed`."""
     extends: str | None = None
     """The dataset that `--extend` named."""
     inherited: list[Inherited] = field(default_factory=list)
     """The shards that come before its own, from the oldest dataset of the chain to the newest."""
+
+    @property
+    def surveyed(self) -> bool:
+        """False if the source's images were not hashed, and no value range was looked for."""
+        return self.content is not None
 
     @property
     def checksums(self) -> str:
@@ -172,6 +177,15 @@ class DatasetFolder:
             f"{did_you_mean(self.name, known) or others} "
             f"Make it with `virtex shard SOURCE --name {self.name}`, or check --storage."
         )
+
+    def require_split(self, name: str, setting: str = "--split") -> Split:
+        """Returns one split, or raises UsageError. `setting` is where the user named it."""
+        if name not in (splits := self.require_splits()):
+            raise UsageError(
+                f'Dataset "{self.name}" has no split "{name}". Set {setting} to one of '
+                f"{', '.join(splits)}."
+            )
+        return splits[name]
 
     def needs(self) -> list[str]:
         """Returns the names of the other datasets whose shards this one reads, oldest first."""
@@ -285,3 +299,20 @@ def all_datasets(storage: Location) -> list[DatasetFolder]:
         for name in datasets.names()
         if is_plain_name(name) and (datasets / name).is_folder()
     ]
+
+
+def damaged_file_error(file: Location, why: str) -> DamagedError:
+    """Returns the error for a damaged file of a dataset."""
+    return DamagedError(
+        f"{file} is damaged, or its dataset was replaced: {why}. Restore the file, or remove the "
+        "dataset with `virtex delete dataset` and shard it again."
+    )
+
+
+def changed_tar_error(tar: Location, dataset: str) -> DamagedError:
+    """Returns the error for an external tar that has been moved or changed since it was indexed."""
+    return DamagedError(
+        f"{tar} is missing, or has changed since it was indexed. If the tars have moved, repeat "
+        f"their `virtex shard` command with the new place and --name {dataset}. Otherwise restore "
+        "them, or shard them under another --name."
+    )

@@ -20,7 +20,7 @@ def range_for(subset: Subset, data: DataConfig, given: ValueRange | None) -> Val
     A dataset of release 0.1.0 has none, so its range is estimated here.
     """
     own = subset.scaling if isinstance(subset.scaling, tuple) else None
-    if subset.surveyed and (not own or given in (None, own)):
+    if not own or given in (None, own):
         return given or own
     spans = list(filter(None, map(undeclared_span, first_files(subset, data))))
     return choose_range(given, spans, f'dataset "{subset.folder.name}"')

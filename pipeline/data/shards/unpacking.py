@@ -6,7 +6,7 @@ import gzip
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.io.storage import Location
@@ -16,24 +16,6 @@ MAX_UNPACKED_BYTES = 50 * 10**9
 
 class UnpackingError(Exception):
     """A gzipped tar cannot be unpacked. The message gives the reason."""
-
-
-class GzippedLocation(Location):
-    """A location whose files are unpacked on download. The cache treats it as remote."""
-
-    def __truediv__(self, name: str) -> GzippedLocation:
-        return GzippedLocation(self.base, (Location(self.base, self.relative) / name).relative)
-
-    @property
-    def is_local(self) -> bool:
-        """Always False, so that the tar is read through the cache, which holds it unpacked."""
-        return False
-
-    def download(self, target: Path) -> None:
-        """Fetches the tar and writes it to `target` unpacked."""
-        # A damaged file then fails the cache's checksum, like any other.
-        with local_copy(Location(self.base, self.relative)) as packed, suppress(UnpackingError):
-            unpack(packed, target)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from pipeline.data.file_stamps import stamp_files
 from pipeline.data.shards.jobs import ShardJob
 from pipeline.data.shards.manifest import DatasetFolder, MissingBaseError, Split
 from pipeline.data.shards.planner import SplitPlanner
+from pipeline.data.shards.read import Subset
 from pipeline.data.shards.staging import StageJob
-from pipeline.data.shards.subset import Subset
 from pipeline.data.shards.tar_indexer import IndexTarJob, unpacked_checksum
 from pipeline.data.shards.workload import split_workload
 from pipeline.data.sources.files import read_image_file, read_in_order

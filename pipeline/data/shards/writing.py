@@ -15,7 +15,7 @@ from pipeline.data.shards.jobs import run_shard_job
 from pipeline.data.shards.manifest import DatasetFolder, Split
 from pipeline.data.shards.overlap import warn_of_overlap
 from pipeline.data.shards.planner import ShardOptions, SplitPlanner
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.read import Subset
 from pipeline.data.shards.verification import (
     differs_only_in_rejects,
     matches_source,

@@ -5,10 +5,9 @@ import uuid
 import pytest
 
 from pipeline.config import Config, DataConfig, TrainConfig
+from pipeline.data.shards.batches import TrainingReader, require_cache_room
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.reader import Reader
-from pipeline.data.shards.subset import Subset
-from pipeline.data.shards.training_reader import TrainingReader, require_cache_room
+from pipeline.data.shards.read import Reader, Subset
 from pipeline.errors import PipelineError, UsageError
 from pipeline.io.storage import Location
 from tests.support.command import Virtex

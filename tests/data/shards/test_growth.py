@@ -9,7 +9,7 @@ from pipeline.config import Config, DataConfig
 from pipeline.data.images import training_views
 from pipeline.data.images.decoding import decode
 from pipeline.data.shards import tar_writer
-from pipeline.data.shards.reader import Reader
+from pipeline.data.shards.read import Reader
 from pipeline.io.storage import Location
 from pipeline.train.corpus import open_corpus
 from tests.support.command import Virtex

@@ -1,19 +1,5 @@
-import re
 
 from pipeline.data.shards import manifest
-from pipeline.io.serialization import checksum
-
-
-def test_an_index_without_crcs_is_read(shard, table):
-    assert shard(table("image,caption\na.jpg,x\n"), name="plain").json
-    old = (shard.dataset("plain").location / "manifest.json").read_json()
-    split = old["splits"]["train"]
-    index = shard.dataset("plain").location / "train-000000.index.jsonl"
-    unchecked = re.sub(rb'"crc32": \d+, ', b"", index.read_bytes())  # as it used to be written
-    index.write_bytes(unchecked)
-    split["shards"][0]["index"] |= {"bytes": len(unchecked), "sha256": checksum(unchecked)}
-    (shard.dataset("plain").location / "manifest.json").write_json(old)
-    assert shard.captions("plain") == {0: ["x"]}
 
 
 def test_a_manifest_of_many_shards_is_stored_by_column_and_reads_the_same(

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from pipeline.config import Config, DataConfig, TrainConfig
 from pipeline.data.content import Hasher
 from pipeline.data.order import SampleOrder, share
+from pipeline.data.shards.batches import Mixture, TrainingReader, parse_shares
 from pipeline.data.shards.manifest import Shard, StoredFile
-from pipeline.data.shards.mixture import Mixture, parse_shares
-from pipeline.data.shards.subset import Part, Subset
-from pipeline.data.shards.training_reader import TrainingReader
+from pipeline.data.shards.read import Part, Subset
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from pipeline.pretrain import vocabulary
@@ -26,7 +25,9 @@ WEIGHTS = st.lists(st.integers(1, 9), min_size=2, max_size=4)
 
 
 def subset(*sizes):
-    parts = (Part(Shard("", 0, "", n, n, StoredFile("", 0, "")), range(n)) for n in sizes)
+    parts = (
+        Part(Shard("", 0, "", n, n, StoredFile("", 0, "")), range(n), Location("/")) for n in sizes
+    )
     return Subset(Location("/"), tuple(parts), ())
 
 

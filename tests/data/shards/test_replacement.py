@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.config import DataConfig
 from pipeline.data.images.decoding import BadImageError, decode
-from pipeline.data.shards.reader import Reader
+from pipeline.data.shards.read import Reader
 from pipeline.errors import PipelineError
 from tests.support.sources import pairs, picture, write_tar
 

@@ -2,13 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.data.shards.subset import Part, Subset
+from pipeline.data.shards.read import Part, Subset
 
 SIZES = st.lists(st.integers(1, 80), min_size=1, max_size=6)
 
 
 def subset(sizes):
-    return Subset(None, tuple(Part(shard, range(size)) for shard, size in enumerate(sizes)), ())
+    return Subset(
+        None, tuple(Part(shard, range(size), None) for shard, size in enumerate(sizes)), ()
+    )
 
 
 def members(view):
