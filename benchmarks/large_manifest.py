@@ -35,7 +35,7 @@ def write_manifest(dataset: DatasetFolder, count: int) -> None:
         return Shard(f"{n:06d}.tar", 250_000_000 + n, sha256, IMAGES_A_SHARD, IMAGES_A_SHARD, index)
 
     images, shards = count * IMAGES_A_SHARD, list(map(shard, range(count)))
-    split = Split("0" * 16, "/web", True, images, images, 0, 0, [], shards, tars_in="/web")
+    split = Split("0" * 16, "/web", True, images, images, 0, 0, [], shards, "1" * 16, "/web")
     dataset.write_manifest({"train": split})
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from pipeline.data import content
 from pipeline.data.content import Hasher, ImageFiles
-from pipeline.data.shards import tar_writer
+from pipeline.data.shards import packing
 from pipeline.data.shards.reader import Reader
 from pipeline.data.sources import files
 from pipeline.io.storage import Location
@@ -211,7 +211,7 @@ def reads(monkeypatch):
         names.append(name)
         return files.read_image_file(folder, name)
 
-    for module in (content, tar_writer):
+    for module in (content, packing):
         monkeypatch.setattr(module, "read_image_file", read)
     return names
 
@@ -280,11 +280,11 @@ def test_the_workers_hash_a_large_folder(tmp_path, monkeypatch):
 
 
 def test_an_interrupted_sharding_takes_in_images_that_changed_since(shard, tmp_path, monkeypatch):
-    source, write = write_files(tmp_path / "photos", noise_pairs(0)), tar_writer._write
+    source, write = write_files(tmp_path / "photos", noise_pairs(0)), packing.WriteJob.build
     with monkeypatch.context() as patch:
         patch.setattr(
-            tar_writer,
-            "_write",
+            packing.WriteJob,
+            "build",
             lambda job, path: write(job, path) if job.first_key == 0 else _interrupt(),
         )
         assert shard(source, "--shard-size", 6).status == 1

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from pipeline.config import DataConfig
+from pipeline.data.image_set import Filter, ImageSet
 from pipeline.data.images.value_range import ValueRange, format_range
-from pipeline.data.shards.duplicates import StoredImages
-from pipeline.data.shards.manifest import DatasetFolder, Inherited, Split
+from pipeline.data.shards.manifest import DatasetFolder, Inherited, Split, shared_value_range
 from pipeline.data.shards.read import MOST_HELD_OUT, Subset
-from pipeline.data.shards.scaling import range_for
-from pipeline.data.sources.listing import SourceSplit
+from pipeline.data.sources.split_names import split_named
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 
@@ -62,7 +61,7 @@ class Base:
         for name in self.splits:
             self.dataset.owners(self.inherit(name, None))
 
-    def keeping_validation(self, sources: Sequence[SourceSplit], grown: str) -> list[SourceSplit]:
+    def keeping_validation(self, sources: Sequence[ImageSet], grown: str) -> list[ImageSet]:
         """Returns the sources with a split `val` renamed, so that validation stays the base's."""
         other = f"val-{grown}"
         if any(source.name == "val" for source in sources):
@@ -78,36 +77,38 @@ class Base:
 
         All the base's splits count, as they decide which new images are left out.
         """
-        return fingerprint([own, name, {n: split.key.content for n, split in self.splits.items()}])
+        return fingerprint([own, name, {n: split.content for n, split in self.splits.items()}])
 
-    def stored_images(self, name: str, drop_duplicates: bool, size: int | None) -> StoredImages:
-        """Returns the base's images that must not enter the new shards of a split."""
-        owners = (own for split in self.splits.values() for _, own in self.dataset.owners(split))
-        # Release 0.1.0 did not record its --size. The new one is the best guess.
-        sizes = (own.short_side if own.content else size for own in owners)
-        stored, of_base = StoredImages(filter(None, sizes)), f'dataset "{self.dataset.name}"'
+    def barred(self, name: str, drop_duplicates: bool) -> Iterator[tuple[Subset, str, Filter]]:
+        """Yields the base's images that must not enter the new shards of a split.
+
+        Each subset comes with the words that say where it is, and the filter that counts it.
+        """
+        of_base, subsets = f'dataset "{self.dataset.name}"', self._subsets
         if not _is_for_evaluation(name):
-            for other in filter(_is_for_evaluation, self.splits):
-                stored.add(self._subset(other), f'in split "{other}" of {of_base}', "validation")
-            if "train" in self.splits and "val" not in self.splits:
-                _, held_out = self._subset("train").hold_out(MOST_HELD_OUT)  # of any recipe
-                stored.add(held_out, f"which {of_base} may hold out for validation", "validation")
-        if drop_duplicates and name in self.splits:
-            stored.add(self._subset(name), f"in {of_base}", "duplicates")
-        return stored
+            for other in filter(_is_for_evaluation, subsets):
+                yield subsets[other], f'in split "{other}" of {of_base}', "validation"
+            if "train" in subsets and "val" not in subsets:
+                _, held_out = subsets["train"].hold_out(MOST_HELD_OUT)  # of any recipe
+                yield held_out, f"which {of_base} may hold out for validation", "validation"
+        if drop_duplicates and name in subsets:
+            yield subsets[name], f"in {of_base}", "duplicates"
+
+    def short_sides(self, guess: int | None) -> list[int]:
+        """Returns each `--size` that the base's images were shrunk to; `guess` if it is unknown."""
+        owners = (own for split in self.splits.values() for _, own in self.dataset.owners(split))
+        return sorted({*filter(None, (o.short_side if o.surveyed else guess for o in owners))})
 
     def value_range(self, given: ValueRange | None) -> ValueRange | None:
         """Returns the base's value range, or else the given one. Refuses two that differ."""
-        own = next((split.value_range for split in self.splits.values() if split.value_range), None)
+        own = shared_value_range(self.splits)
         if own and given and given != own:
             raise UsageError(
                 f'Dataset "{self.dataset.name}" has the value range {format_range(own)}. A '
                 "dataset that extends it must use the same range. Leave out --value-range, or "
                 "set data.value_range when you train."
             )
-        # Release 0.1.0 stored no range, so its runs estimate one: from `train` if they can.
-        older = sorted((n for n in self.splits if not self.splits[n].content), key="train".__ne__)
-        estimates = (range_for(self._subset(name), DataConfig(), None) for name in older)
+        estimates = (self._subsets[n].value_range for n in sorted(self.splits, key="train".__ne__))
         return own or given or next(filter(None, estimates), None)
 
     def inherit(self, name: str, own: Split | None) -> Split:
@@ -130,7 +131,7 @@ class Base:
             rejected_captions=0,
             classes=[],
             shards=[],
-            content=old.key.content,
+            content=old.content,
         )
         return replace(
             own,
@@ -142,11 +143,12 @@ class Base:
             inherited=inherited,
         )
 
-    def _subset(self, name: str) -> Subset:
-        """Returns one of the base's splits."""
-        return Subset.of(self.dataset, self.splits[name])
+    @cached_property
+    def _subsets(self) -> dict[str, Subset]:
+        """The base's splits."""
+        return {name: Subset.of(self.dataset, split) for name, split in self.splits.items()}
 
 
 def _is_for_evaluation(split: str) -> bool:
-    """True for `val`, `test`, and names such as `val2014` or `val-v2`."""
-    return split.lower().startswith(("val", "test"))
+    """True for `val`, `dev`, `test`, and names such as `val2014` or `val-v2`."""
+    return split_named(split).startswith(("val", "test"))

@@ -13,8 +13,9 @@ from pipeline.data.images.value_range import ValueRange
 from pipeline.errors import DamagedError, UsageError, did_you_mean, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, is_plain_name, require_plain_name
+from pipeline.runs.migrations import read_stored, versioned
 
-FORMAT_VERSION = 3
+RECEIPT_VERSION = 3
 MOST_SHARDS_AS_OBJECTS = 10_000
 """More are listed by column, which reads several times faster."""
 
@@ -93,12 +94,12 @@ class Split:
     rejected_captions: int
     classes: list[str]
     shards: list[Shard]
+    content: str
+    """A fingerprint of the images, captions, labels and options."""
     tars_in: str | None = None
     """The folder of another tool's tars. None for our own, which are in the dataset's folder."""
     filtered: dict[str, dict[str, int]] = field(default_factory=dict)
     """How many of the rejected `images` and `captions` each filter removed."""
-    content: str | None = None
-    """A fingerprint of the images, captions, labels and options. Use `key.content`."""
     value_range: ValueRange | None = None
     """For the images of more than 8 bits that declare none."""
     short_side: int | None = None
@@ -107,11 +108,11 @@ class Split:
     """The dataset that `--extend` named."""
     inherited: list[Inherited] = field(default_factory=list)
     """The shards that come before its own, from the oldest dataset of the chain to the newest."""
+    surveyed: bool = True
+    """False if nothing is known of the source's images, not even whether they need a value range.
 
-    @property
-    def surveyed(self) -> bool:
-        """False if the source's images were not hashed, and no value range was looked for."""
-        return self.content is not None
+    `content` is then the `checksums`, and is stored as null.
+    """
 
     @property
     def checksums(self) -> str:
@@ -121,8 +122,8 @@ class Split:
 
     @property
     def key(self) -> SplitKey:
-        """The split's key. If it has no `content`, the checksums of its files stand in."""
-        return SplitKey(self.identity, self.content or self.checksums, self.value_range)
+        """What identifies the split to a run."""
+        return SplitKey(self.identity, self.content, self.value_range)
 
 
 @dataclass(frozen=True)
@@ -157,11 +158,8 @@ class DatasetFolder:
 
     def splits(self) -> dict[str, Split]:
         """Returns the manifest's splits by name; none until the dataset is finished."""
-        try:
-            stored = (self.location / "manifest.json").read_versioned(FORMAT_VERSION)
-        except FileNotFoundError:
-            return {}
         with gc_paused():
+            stored = read_stored("manifest", self.location / "manifest.json") or {"splits": {}}
             return {name: self._read_split(split) for name, split in stored["splits"].items()}
 
     def require_splits(self) -> dict[str, Split]:
@@ -225,7 +223,7 @@ class DatasetFolder:
         """Writes the manifest, which marks the dataset as finished."""
         content = {name: self._split_as_json(split) for name, split in splits.items()}
         small = all(len(split.shards) <= MOST_SHARDS_AS_OBJECTS for split in splits.values())
-        manifest = {"format_version": FORMAT_VERSION, "splits": content}
+        manifest = versioned("manifest", {"splits": content})
         text = json.dumps(manifest, indent=2 if small else None)
         (self.location / "manifest.json").write_bytes(f"{text}\n".encode())
 
@@ -233,13 +231,15 @@ class DatasetFolder:
         """Returns a split as JSON. Tars inside the storage get a path that moves with it."""
         stored = asdict(replace(split, shards=[])) | {"shards": _shards_as_json(split.shards)}
         stored = {key: value for key, value in stored.items() if value or key not in _OPTIONAL}
+        if not stored.pop("surveyed"):
+            stored["content"] = None
         inside = f"{str(self.storage).rstrip('/')}/"
         if split.tars_in and f"{split.tars_in}/".startswith(inside):
             stored["tars_in"] = f"./{split.tars_in[len(inside) :]}"
         return stored
 
     def _read_split(self, stored: dict[str, Any]) -> Split:
-        """Builds a split from its JSON in any format version."""
+        """Builds a split from its JSON."""
         fields: dict[str, Any] = stored | {"shards": _read_shards(stored["shards"])}
         if (tars_in := stored.get("tars_in") or "").startswith("./"):
             fields["tars_in"] = str(self.storage / tars_in[2:]).rstrip("/")
@@ -247,6 +247,11 @@ class DatasetFolder:
             fields["value_range"] = tuple(value_range)
         fields["inherited"] = [Inherited(**each) for each in stored.get("inherited", ())]
         return Split(**fields)
+
+
+def shared_value_range(splits: Mapping[str, Split]) -> ValueRange | None:
+    """Returns the value range that a dataset's splits share, if any has one."""
+    return next((split.value_range for split in splits.values() if split.value_range), None)
 
 
 def needed_datasets(splits: Mapping[str, Split]) -> list[str]:

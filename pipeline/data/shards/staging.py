@@ -1,4 +1,4 @@
-"""Copies the images out of Parquet files, so that shards can take them in any order.
+"""Copies the images out of Parquet files and tars, so that shards can take them in any order.
 
 A row group can only be read whole, and a shard is a random sample of all of them. So each row
 group is read once, into a plain file in the dataset's `staging/`, where an image is a byte range.
@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline.data.content import Survey
 from pipeline.data.file_stamps import stamp_files
-from pipeline.data.shards.filtering import NameList
-from pipeline.data.shards.manifest import FORMAT_VERSION, DatasetFolder
-from pipeline.data.sources.listing import Entry, Pack, PackedImage, Reject, Sample
+from pipeline.data.image_set import Entry, Pack, PackedImage, Reject, Sample
+from pipeline.data.shards.manifest import RECEIPT_VERSION
+from pipeline.data.shards.options import NameList
 from pipeline.errors import DamagedError
 from pipeline.io.serialization import checksum, fingerprint
 from pipeline.io.storage import Location
@@ -28,21 +28,20 @@ from pipeline.io.storage import Location
 class Staged(NamedTuple):
     """Where an image lies in the staging folder."""
 
-    file: str
+    file: Location
     offset: int
     size: int
     sha256: str
 
-    def read(self, folder: Location) -> bytes:
+    def read(self) -> bytes:
         """Returns the image's bytes, or raises DamagedError if they have changed."""
-        file, content = folder / self.file, b""
-
+        file, content = self.file, b""
         with suppress(FileNotFoundError):
             if self.size:
                 content = file.read_range(self.offset, self.size)
         if checksum(content) != self.sha256:
             raise DamagedError(
-                f"{file} is damaged or missing. Delete {folder} and repeat the command."
+                f"{file} is damaged or missing. Delete {file.parent} and repeat the command."
             )
         return content
 
@@ -51,7 +50,7 @@ class Staged(NamedTuple):
 class StageJob:
     """The job that copies the images of one pack into the staging folder, with their entries."""
 
-    dataset: DatasetFolder
+    folder: Location
     stem: str
     identity: str
     """The split's."""
@@ -70,10 +69,10 @@ class StageJob:
     def run(self) -> Survey:
         """Stages the pack unless an earlier attempt has, and returns its survey."""
         receipt, images, rows = (self._file(ending) for ending in ("json", "images", "jsonl"))
-        stamp = stamp_file(self.pack.file)
+        stamp = stamp_files(self.pack.file.parent, [self.pack.file.name])
         identity = fingerprint([self.identity, self.number, repr(self.pack), stamp])
         if receipt.is_file():
-            stored = receipt.read_versioned(FORMAT_VERSION)
+            stored = receipt.read_versioned(RECEIPT_VERSION)
             if stamp and stored["identity"] == identity and images.is_file() and rows.is_file():
                 return Survey.from_json(stored["survey"])
             receipt.delete()
@@ -84,21 +83,26 @@ class StageJob:
                 for image, sha256 in self._images(survey):
                     offset, size = contents.tell(), contents.write(image.content or b"")
                     own = image.name or f"{self.number}/{image.position}"
-                    entries = [asdict(entry) for entry in image.entries]
+                    entries = [entry.to_json() for entry in image.entries]
                     print(json.dumps([own, offset, size, sha256, entries]), file=lines)
             images.upload(images_path)
             rows.upload(rows_path)
-        about = {"format_version": FORMAT_VERSION, "identity": identity}
+        about = {"format_version": RECEIPT_VERSION, "identity": identity}
         receipt.write_json(about | {"survey": asdict(survey)})
         return survey
 
-    def staged_entries(self) -> Iterator[tuple[str, Entry, Staged]]:
-        """Yields each entry that `run` has stored, with a key for its image and where that lies."""
+    def staged_entries(self) -> Iterator[tuple[str, Entry]]:
+        """Yields each entry that `run` has stored, with a key for its image."""
+        images = self._file("images")
         with io.TextIOWrapper(self._file("jsonl").open(), "ascii") as lines:
             for name, offset, size, sha256, entries in map(json.loads, lines):
-                place = Staged(f"{self.stem}.images", offset, size, sha256)
+                key, load = f"{name}\0{sha256}", Staged(images, offset, size, sha256).read
                 for entry in entries:
-                    yield f"{name}\0{sha256}", _entry_from_json(entry), place
+                    if "reason" in entry:
+                        yield key, Reject(**entry)
+                    else:
+                        texts = tuple(entry["captions"]), tuple(entry["categories"])
+                        yield key, Sample(entry["source"], *texts, entry["image_id"], load=load)
 
     def _images(self, survey: Survey) -> Iterator[tuple[PackedImage, str]]:
         """Yields each image that `--only` allows with its checksum, and adds it to the survey."""
@@ -110,16 +114,4 @@ class StageJob:
 
     def _file(self, ending: str) -> Location:
         """Returns one of the job's files in the staging folder."""
-        return self.dataset.staging / f"{self.stem}.{ending}"
-
-
-def stamp_file(file: Location) -> str | None:
-    """Returns the stamp of one file."""
-    return stamp_files(file.parent, [file.name])
-
-
-def _entry_from_json(stored: dict[str, Any]) -> Entry:
-    """Builds a sample or a reject from its stored JSON object."""
-    if "reason" in stored:
-        return Reject(**stored)
-    return Sample(stored["source"], tuple(stored["captions"]), image_id=stored["image_id"])
+        return self.folder / f"{self.stem}.{ending}"

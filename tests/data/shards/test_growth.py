@@ -8,7 +8,7 @@ import pytest
 from pipeline.config import Config, DataConfig
 from pipeline.data.images import training_views
 from pipeline.data.images.decoding import decode
-from pipeline.data.shards import tar_writer
+from pipeline.data.shards import packing
 from pipeline.data.shards.read import Reader
 from pipeline.io.storage import Location
 from pipeline.train.corpus import open_corpus
@@ -118,6 +118,15 @@ def test_new_images_that_are_in_the_old_validation_split_are_left_out(shard, wee
     assert 'in split "val" of dataset "v1"' in shard.rejected()["030.jpg"]
 
 
+def test_a_split_named_dev_is_kept_out_of_training_too(shard, week):
+    assert shard(week(range(4)), name="v1").json
+    splits = shard.dataset("v1").splits()
+    assert shard(week([30]), "--split", "x", name="v1").json
+    shard.dataset("v1").write_manifest(splits | {"dev": shard.dataset("v1").splits()["x"]})
+    assert shard(week([9, 30]), "--extend", "v1").json
+    assert list(shard.rejected()) == ["030.jpg"]
+
+
 def test_duplicates_of_the_base_are_dropped_on_request(shard, week):
     assert shard(week(range(4)), name="v1").json
     flags = "--extend", "v1", "--drop-duplicates"
@@ -139,7 +148,7 @@ def test_new_validation_images_are_kept_apart(shard, week, tmp_path):
 
 def test_a_repeat_resumes_and_then_changes_nothing(shard, week, monkeypatch):
     assert shard(week(range(4)), name="v1").json
-    write, written = tar_writer._write, []
+    write, written = packing.WriteJob.build, []
 
     def interrupted_once(job, path):
         written.append(job.stem[-1])
@@ -147,7 +156,7 @@ def test_a_repeat_resumes_and_then_changes_nothing(shard, week, monkeypatch):
             raise KeyboardInterrupt
         return write(job, path)
 
-    monkeypatch.setattr(tar_writer, "_write", interrupted_once)
+    monkeypatch.setattr(packing.WriteJob, "build", interrupted_once)
     arguments = week(range(10)), "--extend", "v1", "--shard-size", 4
     assert shard(*arguments).status == 1
     result = shard(*arguments).json

@@ -1,4 +1,3 @@
-
 from pipeline.data.shards import manifest
 
 

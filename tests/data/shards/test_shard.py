@@ -6,7 +6,7 @@ import pytest
 import webdataset
 from PIL import Image
 
-from pipeline.data.shards import tar_writer
+from pipeline.data.shards import packing
 
 CAPTIONS = "annotations/captions_train2017.json"
 
@@ -107,8 +107,29 @@ def test_mended_images_are_taken_in_at_the_repeat(shard, coco, scenes):
     assert shard(coco).json["rejected"] == 0
 
 
+def test_a_stored_split_is_refused_once_a_rejected_image_is_mended(shard, coco, scenes):
+    min((coco / "train2017").iterdir()).unlink()
+    assert shard(coco).json["rejected"] == shard(coco).json["rejected"] == 1
+    shutil.copytree(scenes("coco", 64), coco, dirs_exist_ok=True)
+    assert "virtex delete dataset d" in shard(coco).refusal
+
+
+@pytest.mark.parametrize("flags", [(), ("--size", 48), ("--drop-duplicates",)])
+def test_a_split_without_a_content_hash_is_compared_by_its_files(shard, coco, flags):
+    arguments = coco, "--split", "train", *flags
+    first, file = shard(*arguments).json, shard.dataset().location / "manifest.json"
+    stored = file.read_json()
+    stored["splits"]["train"]["content"] = None
+    file.write_json(stored)
+    assert shard(*arguments).json == first
+    assert shard(coco, "--split", "val").json
+    assert file.read_json()["splits"]["train"] == stored["splits"]["train"]
+    shutil.copy(*sorted((coco / "train2017").iterdir())[:2])
+    assert shard(*arguments).status == 2
+
+
 def test_an_interrupted_run_continues_to_the_same_dataset(virtex, shard, coco, monkeypatch):
-    write, written = tar_writer._write, []
+    write, written = packing.WriteJob.build, []
 
     def interrupted_once(plan, path):
         written.append(plan.stem)
@@ -116,7 +137,7 @@ def test_an_interrupted_run_continues_to_the_same_dataset(virtex, shard, coco, m
             raise KeyboardInterrupt
         return write(plan, path)
 
-    monkeypatch.setattr(tar_writer, "_write", interrupted_once)
+    monkeypatch.setattr(packing.WriteJob, "build", interrupted_once)
     arguments = coco, "--split", "train", "--shard-size", 16
     assert shard(*arguments).status == 1
     assert "unfinished" in virtex("pretrain", "--data", "d", "--local").refusal

@@ -4,7 +4,7 @@ import uuid
 import pytest
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from pipeline.data.shards.tar_indexer import IndexTarJob
+from pipeline.data.shards.packing import IndexJob
 from pipeline.errors import PipelineError
 from pipeline.io.storage import Location
 from tests.support.command import Virtex
@@ -187,15 +187,15 @@ def test_mistakes_are_named(shard, web):
 
 
 def test_an_interrupted_indexing_goes_on(shard, web, monkeypatch):
-    write, written = IndexTarJob.write, []
+    write, written = IndexJob.build, []
 
-    def interrupted_once(plan):
-        written.append(plan.tar[4])
+    def interrupted_once(job, scratch):
+        written.append(job.stem[-1])
         if len(written) == 2:
             raise KeyboardInterrupt
-        return write(plan)
+        return write(job, scratch)
 
-    monkeypatch.setattr(IndexTarJob, "write", interrupted_once)
+    monkeypatch.setattr(IndexJob, "build", interrupted_once)
     assert shard(web).status == 1
     assert shard(web).json
     assert written == list("0112") and shard.captions() == captions_of(range(6))

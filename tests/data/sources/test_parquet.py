@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from pipeline.config import DataConfig
-from pipeline.data.shards import staging, tar_writer
+from pipeline.data.shards import packing, staging
 from pipeline.data.shards.reader import Reader
 from pipeline.data.sources import parquet
 from pipeline.io import storage
@@ -180,7 +180,7 @@ def test_a_damaged_file_is_named(shard, hub):
 def test_an_interrupted_command_reads_no_row_group_again(shard, hub, monkeypatch):
     monkeypatch.setattr(parquet, "ROWS_PER_PACK", 4)
     arguments = hub, "--split", "train", "--shard-size", 5
-    images, write, read, written = parquet.ParquetPack.images, tar_writer._write, [], []
+    images, write, read, written = parquet.ParquetPack.images, packing.WriteJob.build, [], []
 
     def reading(pack):
         if len(read) == 2 and not written:
@@ -196,7 +196,7 @@ def test_an_interrupted_command_reads_no_row_group_again(shard, hub, monkeypatch
         return write(job, path)
 
     monkeypatch.setattr(parquet.ParquetPack, "images", reading)
-    monkeypatch.setattr(tar_writer, "_write", writing)
+    monkeypatch.setattr(packing.WriteJob, "build", writing)
     assert [shard(*arguments).status for _ in range(4)] == [1, 1, 0, 0]
     assert len(read) == len(set(read)) == 6 and len(written) == 6
     assert shard(*arguments, name="whole").json
@@ -218,7 +218,7 @@ def test_a_damaged_staging_file_is_never_stored(shard, table, monkeypatch):
     entries = staging.StageJob.staged_entries
 
     def damaging(job):
-        (job.dataset.staging / f"{job.stem}.images").write_bytes(picture(1) * 2)
+        (job.folder / f"{job.stem}.images").write_bytes(picture(1) * 2)
         return entries(job)
 
     monkeypatch.setattr(staging.StageJob, "staged_entries", damaging)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import api
-from pipeline.data.shards import writing
+from pipeline.data.shards import write
 from pipeline.errors import PipelineError
 from pipeline.inference import embed_dataset
 from pipeline.io.storage import Location
@@ -116,7 +116,7 @@ def test_a_dataset_that_another_reads_stays(virtex, store, shard, tmp_path, how)
         "by a link": (tmp_path / "link.tar",),
     }[how]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writing, "write_rejects", lambda *_: (_ for _ in ()).throw(PipelineError()))
+        patch.setattr(write, "write_rejects", lambda *_: (_ for _ in ()).throw(PipelineError()))
         assert shard(*source, name="new").status == 1
     assert 'needed by dataset "new"' in refusal(virtex, "dataset", "d")
     assert shard(*source, name="new").json and not (store / "datasets/new/needs.json").exists()
