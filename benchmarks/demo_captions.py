@@ -20,15 +20,15 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from pipeline.config import DataConfig
-from pipeline.data.images.augment import centre_view, stack_views
-from pipeline.data.images.decoding import decode
+from pipeline.data.image_set import Sample
+from pipeline.data.images.decoding import dimensions
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.scenes.drawing import COLOURS, SHAPES, Scene, Thing, scene
 from pipeline.errors import UsageError
-from pipeline.inference.captioner import Caption, Search, load_captioner
-from pipeline.inference.captions import data_config_of
+from pipeline.inference.captioner import Caption, RunCaptioner, Search
 from pipeline.io.storage import storage_root
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
+from pipeline.train.world import World
 
 STREAM = "benchmark"
 """No generated dataset draws from it."""
@@ -45,14 +45,11 @@ class Example:
     caption: Caption
 
 
-def captioned_scenes(run: RunFolder, data: DataConfig, count: int) -> Iterator[Example]:
-    captioner = load_captioner(run, torch.device("cpu"))
-    for start in range(0, count, BATCH_SIZE):
-        scenes = [scene(STREAM, number) for number in range(count)[start : start + BATCH_SIZE]]
-        images = [decode(each.jpeg()) for each in scenes]
-        pixels = stack_views([centre_view(image, data) for image in images])["pixels"]
-        captions = captioner.caption(pixels, Search(), attention=True)
-        yield from map(Example, scenes, (image.size for image in images), captions)
+def captioned_scenes(model: RunCaptioner, count: int) -> Iterator[Example]:
+    scenes = [scene(STREAM, number) for number in range(count)]
+    images = [Sample(str(number), load=each.jpeg) for number, each in enumerate(scenes)]
+    for number, caption in model.map(images, BATCH_SIZE, []):
+        yield Example(scenes[number], dimensions(scenes[number].jpeg()), caption)
 
 
 def naming(example: Example) -> Shares:
@@ -65,13 +62,13 @@ def naming(example: Example) -> Shares:
     return {"both": agree({*COLOURS, *SHAPES}), "colours": agree(COLOURS), "shapes": agree(SHAPES)}
 
 
-def looking(example: Example, data: DataConfig) -> Iterator[tuple[str, Shares]]:
+def looking(example: Example, steps: Preprocessing) -> Iterator[tuple[str, Shares]]:
     """For each word of each true name: its kind, and where its attention fell."""
     words = example.caption.words
     if not words:
         return
     cover = {
-        thing.name: cell_cover(thing, example.size, data, words[0].weights.shape)
+        thing.name: cell_cover(thing, example.size, steps, words[0].weights.shape)
         for thing in example.scene.things
     }
     for colour, shape in pairwise(words):
@@ -87,12 +84,14 @@ def looking(example: Example, data: DataConfig) -> Iterator[tuple[str, Shares]]:
             yield kind, {column: share.item() for column, share in shares.items()}
 
 
-def cell_cover(thing: Thing, size: tuple[int, int], data: DataConfig, grid: torch.Size) -> Tensor:
+def cell_cover(
+    thing: Thing, size: tuple[int, int], steps: Preprocessing, grid: torch.Size
+) -> Tensor:
     """(rows, columns): the share of each cell that lies inside the outline."""
     mask = Image.new("L", (_SUPERSAMPLING * size[0], _SUPERSAMPLING * size[1]))
     points = [(_SUPERSAMPLING * x, _SUPERSAMPLING * y) for x, y in thing.outline]
     ImageDraw.Draw(mask).polygon(points, 255)
-    seen = torch.tensor(centre_view(mask, data).pixels) / 255
+    seen = torch.tensor(steps.centre_crop(mask)) / 255
     return F.adaptive_avg_pool2d(seen[None], (grid[0], grid[1]))[0]
 
 
@@ -109,7 +108,7 @@ def print_means(counted: str, groups: Mapping[str, Sequence[Shares]]) -> None:
         print(f"{name:24}{len(rows):7}", *(f"{mean:>12}" for mean in means))
 
 
-def print_figures(examples: Sequence[Example], data: DataConfig) -> None:
+def print_figures(examples: Sequence[Example], steps: Preprocessing) -> None:
     groups = {
         "all": examples,
         "singles": [each for each in examples if len(each.scene.things) == 1],
@@ -121,7 +120,7 @@ def print_figures(examples: Sequence[Example], data: DataConfig) -> None:
     looks: dict[str, list[Shares]] = {"all": []}
     for name in ("singles", "pairs"):
         for example in groups[name]:
-            for kind, shares in looking(example, data):
+            for kind, shares in looking(example, steps):
                 looks["all"].append(shares)
                 looks.setdefault(f"{name}, {kind} word", []).append(shares)
     if not looks["all"]:
@@ -142,14 +141,14 @@ def main() -> None:
     if args.scenes < 1:
         parser.error("Use at least 1 scene.")
     try:
-        run = RunFolder(storage_root(args.storage), args.run)
-        data = data_config_of(run)
-        examples = list(captioned_scenes(run, data, args.scenes))
+        run = Run.open(storage_root(args.storage), args.run)
+        model = RunCaptioner(run, World(torch.device("cpu")), attention=True)
+        steps, examples = model.preprocessing, list(captioned_scenes(model, args.scenes))
     except UsageError as error:
         print(error, file=sys.stderr)
         sys.exit(2)
-    print(f"{run.name}: {len(examples):,} scenes at {data.image_size} px, beam {Search().beam}")
-    print_figures(examples, data)
+    print(f"{run.name}: {len(examples):,} scenes at {steps.image_size} px, beam {Search().beam}")
+    print_figures(examples, steps)
 
 
 if __name__ == "__main__":

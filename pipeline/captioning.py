@@ -1,29 +1,33 @@
 """`caption_images`, which captions images from Python. `pipeline.api.caption` has more options."""
 
-from __future__ import annotations
-
-import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeline.config import CaptionConfig
-from pipeline.runtime.arguments import CAPTION_BATCH_SIZE
+from pipeline.io.storage import storage_root
+from pipeline.runtime.arguments import (
+    AttentionFolder,
+    BatchSize,
+    Beam,
+    Given,
+    LengthPenalty,
+    Storage,
+    as_list,
+    location,
+)
 from pipeline.runtime.calls import api_call
-
-if TYPE_CHECKING:
-    from pipeline.inference.inputs import Given
 
 
 @api_call
 def caption_images(
     run: str,
     images: Given | Iterable[Given],
-    storage: str | os.PathLike[str] | None = None,
+    storage: Storage = None,
     *,
-    beam: int = CaptionConfig.beam,
-    length_penalty: float = 0.0,
-    batch_size: int = CAPTION_BATCH_SIZE,
-    attention: str | os.PathLike[str] | None = None,
+    beam: Beam = CaptionConfig.beam,
+    length_penalty: LengthPenalty = 0.0,
+    batch_size: BatchSize = 16,
+    attention: AttentionFolder = None,
 ) -> dict[str, Any]:
     """Captions files, folders, URLs or Pillow images with a finished run's model.
 
@@ -31,17 +35,13 @@ def caption_images(
     `log_prob`, in the order given, and `unreadable`. `attention` is a folder for attention maps.
     """
     # Imported here, so that importing this module does not import torch.
-    from PIL import Image
+    from pipeline.data.sources.readers import list_images
+    from pipeline.inference.caption import caption_samples
+    from pipeline.inference.captioner import RunCaptioner, Search
+    from pipeline.runs.run import Run
+    from pipeline.train.world import World
 
-    from pipeline.inference.captioner import Search
-    from pipeline.inference.captions import Request, caption_inputs, data_config_of
-    from pipeline.inference.inputs import inputs_from_paths
-    from pipeline.io.storage import Location, storage_root
-    from pipeline.runs.folder import RunFolder
-
-    pictures = Location.parse(attention) if attention else None
-    request = Request(Search(beam, length_penalty), batch_size, pictures)
-    folder = RunFolder(storage_root(storage), run)
-    data = data_config_of(folder)
-    several = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
-    return caption_inputs(folder, data, inputs_from_paths(several), request)
+    opened, search = Run.open(storage_root(storage), run), Search(beam, length_penalty)
+    model = RunCaptioner(opened, World.single_process(), search, attention=bool(attention))
+    samples = list_images(as_list(images))
+    return caption_samples(model.fitted_to(samples), samples, batch_size, location(attention))

@@ -1,84 +1,111 @@
 """`virtex caption`: captions images with a run's model."""
 
 import logging
+import re
 from collections.abc import Sequence
-from dataclasses import replace
+from importlib.resources import files
+from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
+from jinja2 import StrictUndefined, Template
+
+from pipeline.config import DataConfig
+from pipeline.data.image_set import Sample
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.subset import Subset
-from pipeline.errors import UsageError
-from pipeline.inference.captioner import MAX_LENGTH_PENALTY, Search
-from pipeline.inference.captions import Request, caption_inputs, data_config_of
-from pipeline.inference.inputs import Given, inputs_from_paths, inputs_from_subset
-from pipeline.io.overwriting import require_no_input
+from pipeline.data.shards.read import StoredImages, Subset
+from pipeline.data.sources.readers import Given, list_images
+from pipeline.inference.attention import (
+    FONT_SIZE,
+    LABEL_HEIGHT,
+    TILE,
+    attention_picture,
+    picture_size,
+    tile_corner,
+)
+from pipeline.inference.captioner import Caption, RunCaptioner, Search
+from pipeline.inference.coco_ids import image_ids
+from pipeline.inference.dataset_input import choose_split, require_images_or_dataset
+from pipeline.inference.image_model import Unreadable, require_readable
+from pipeline.io.overwriting import require_no_input, require_writable_file
 from pipeline.io.serialization import to_json
 from pipeline.io.storage import Location, access_errors
-from pipeline.runs.folder import RunFolder
-from pipeline.runtime import arguments
-from pipeline.runtime.arguments import CAPTION_FORMATS
+from pipeline.runs.run import Run
+from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
 
-def caption(
+def caption_images(
     run_name: str,
     storage: Location,
-    request: Request,
-    images: Sequence[Given] = (),
+    images: Sequence[Given],
     *,
-    dataset: str | None = None,
-    split: str | None = None,
-    limit: int | None = None,
-    out: Location | None = None,
-    file_format: str | None = None,
-) -> dict[str, Any]:
-    """Captions the images or a split of a dataset, and writes the captions to `out` if given."""
-    if bool(images) == bool(dataset):
-        raise UsageError("Name either images and folders, or a sharded dataset with --data.")
-    if split and not dataset:
-        raise UsageError("--split is for a sharded dataset. Name one with --data.")
-    limit = arguments.optional_whole_number("limit", limit, 1)
-    default_format = "coco" if out and out.name.lower().endswith(".json") else "text"
-    file_format = arguments.choice("format", file_format or default_format, CAPTION_FORMATS)
-    if out:
-        require_no_input(out, [*images, request.ids])
-        require_writable_file(out)
-
-    run = RunFolder(storage, run_name)
-    data = data_config_of(run)
-    if dataset:
-        subset = _open_split(DatasetFolder(storage, dataset), split)
-        if not data.value_range and isinstance(subset.scaling, tuple):
-            data = replace(data, value_range=subset.scaling)
-        inputs = inputs_from_subset(subset.slice(0, limit or len(subset)), data)
-    else:
-        inputs = inputs_from_paths(images)[:limit]
-    result = caption_inputs(run, data, inputs, request)
-    if not result["captions"]:
-        raise UsageError("No image could be read, for the reasons above. Fix or replace them.")
-
-    if out:
-        with access_errors(out, "write"):
-            out.write_bytes(f"{format_captions(result, file_format)}\n".encode())
-    if request.attention:
-        log.info("Attention maps: %s", result["attention_page"])
-    return result
-
-
-def make_request(
     beam: int,
     length_penalty: float,
     batch_size: int,
-    attention: Location | None,
+    dataset: str | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    attention: Location | None = None,
+    out: Location | None = None,
+    file_format: str | None = None,
     ids: Location | None = None,
     value_range: Sequence[float] | None = None,
-) -> Request:
-    """Returns the options of captioning. Raises UsageError for a number out of range."""
-    penalty = float(arguments.number("length_penalty", length_penalty, 0, MAX_LENGTH_PENALTY))
-    search = Search(arguments.whole_number("beam", beam), penalty)
-    size = arguments.whole_number("batch_size", batch_size)
-    return Request(search, size, attention, ids, arguments.value_range(value_range))
+) -> dict[str, Any]:
+    """Captions the images or a split of a dataset, and writes the captions to `out` if given."""
+    require_images_or_dataset(bool(images), dataset, split)
+    if out:
+        require_no_input(out, [*images, ids])
+        require_writable_file(out)
+    run, search = Run.open(storage, run_name), Search(beam, length_penalty)
+    model = RunCaptioner(run, World.single_process(), search, attention=bool(attention))
+    samples: Sequence[Sample]
+    if dataset:
+        folder = DatasetFolder(storage, dataset)
+        _, stored = choose_split(folder, split, "val")
+        subset = Subset.of(folder, stored)
+        samples = StoredImages(subset.slice(0, limit or len(subset)), DataConfig())
+        value_range = value_range or model.preprocessing.value_range or subset.value_range
+    else:
+        samples = list_images(images)
+        samples = [samples[n] for n in range(len(samples))[:limit]] if limit else samples
+    result = caption_samples(
+        model.fitted_to(samples, value_range), samples, batch_size, attention, ids
+    )
+    require_readable(len(result["captions"]))
+    if attention:
+        log.info("Attention maps: %s", result["attention_page"])
+    if out:
+        chosen = file_format or ("coco" if out.name.lower().endswith(".json") else "text")
+        with access_errors(out, "write"):
+            out.write_bytes(f"{format_captions(result, chosen)}\n".encode())
+    return result
+
+
+def caption_samples(
+    model: RunCaptioner,
+    images: Sequence[Sample],
+    batch_size: int,
+    attention: Location | None = None,
+    ids: Location | None = None,
+) -> dict[str, Any]:
+    """Returns what `virtex caption --json` prints. `attention` is a folder for the maps."""
+    keys = image_ids(images, ids)
+    gallery = Gallery(attention, model.run.name) if attention else None
+    rows: list[dict[str, Any]] = []
+    unreadable: Unreadable = []
+    for position, found in model.map(images, batch_size, unreadable, progress="Captioning"):
+        image = images[position]
+        row = {"image": image.path, "image_id": keys[position]}
+        if gallery:
+            pixels = model.preprocessing.pixels(image.read())
+            row["attention"] = str(gallery.add(image.path, pixels, found))
+        rows.append(row | {"caption": found.text, "log_prob": found.log_prob})
+    if gallery:
+        gallery.write_page()
+    page = {"attention_page": str(gallery.page)} if gallery else {}
+    return {"run": model.run.name, "captions": rows, "unreadable": unreadable, **page}
 
 
 def format_captions(result: dict[str, Any], file_format: str) -> str:
@@ -91,23 +118,59 @@ def format_captions(result: dict[str, Any], file_format: str) -> str:
     return to_json(result)
 
 
-def require_writable_file(out: Location) -> None:
-    """Raises UsageError if `out` cannot be written. This comes first: the work may take hours."""
-    with access_errors(out, "write"):
-        if out.is_folder():
-            raise UsageError(f"--out {out} is a folder. Name a file.")
-        probe = out.parent / f".{out.name}.write-check"
-        probe.write_bytes(b"")
-        probe.delete()
+class Gallery:
+    """Writes an attention picture for each captioned image, and an HTML page that shows them."""
 
+    def __init__(self, folder: Location, run_name: str) -> None:
+        self.folder, self.run_name = folder, run_name
+        self._figures: list[dict[str, object]] = []
+        self.write_page()  # fails before any work is done if the folder cannot be written
 
-def _open_split(dataset: DatasetFolder, name: str | None) -> Subset:
-    """Returns the named split of a dataset: by default its only one, or else "val"."""
-    splits = dataset.require_splits()
-    name = name or (next(iter(splits)) if len(splits) == 1 else "val")
-    if name not in splits:
-        raise UsageError(
-            f'Dataset "{dataset.name}" has no split "{name}". Pass --split with one of '
-            f"{', '.join(splits)}."
+    @property
+    def page(self) -> Location:
+        """Returns the location of the HTML page."""
+        return self.folder / "index.html"
+
+    def add(self, image: str, pixels: np.ndarray, caption: Caption) -> Location:
+        """Writes the attention picture of one image and returns its location.
+
+        The picture appears on the page at the next `write_page`.
+        """
+        stem = re.sub(r"[^\w-]+", "_", PurePosixPath(image).stem, flags=re.ASCII)[:80]
+        # The number keeps a picture from overwriting the image, or another picture of that name.
+        name = f"{len(self._figures) + 1:05d}-{stem}.png"
+        (self.folder / name).write_bytes(attention_picture(pixels, caption.words))
+        self._figures.append(
+            {
+                "image": image,
+                "picture": name,
+                "caption": caption.text,
+                "log_prob": caption.log_prob,
+                "size": picture_size(len(caption.words)),
+                "words": [(word.text, *tile_corner(n)) for n, word in enumerate(caption.words, 1)],
+            }
         )
-    return Subset.of(dataset, splits[name])
+        return self.folder / name
+
+    def write_page(self) -> None:
+        """Writes the HTML page with all pictures added so far."""
+        source = files(__package__).joinpath("gallery.html").read_text("utf-8")
+        template = Template(source, autoescape=True, trim_blocks=True, undefined=StrictUndefined)
+        page = template.render(
+            run=self.run_name, figures=self._figures, tile=TILE, label=LABEL_HEIGHT, font=FONT_SIZE
+        )
+        with access_errors(self.folder, "write to"):
+            self.page.write_bytes(page.encode())
+
+
+def make_request(*values: Any) -> dict[str, Any]:
+    """Returns the options of `caption`."""
+    names = "beam", "length_penalty", "batch_size", "attention", "ids", "value_range"
+    return dict(zip(names, values, strict=True))
+
+
+def caption(
+    run: str, storage: Location, request: dict[str, Any], images: Sequence[Given], **more: Any
+) -> dict[str, Any]:
+    """Calls `caption_images`."""
+    return caption_images(run, storage, images, **request, **more)

@@ -1,6 +1,5 @@
 """Generates captions and attention maps with a model, and loads that model from a run."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,18 +12,18 @@ from pipeline.data.tokenizer import EOS, SOS, Tokenizer
 from pipeline.errors import UsageError
 from pipeline.inference.attention import Word, words_of
 from pipeline.inference.beam_search import CachedDecoding, Hypothesis, beam_search
-from pipeline.model.formats.native import load_model
+from pipeline.inference.image_model import ImageModel
 from pipeline.model.objectives import OBJECTIVES, objective_class
 from pipeline.model.objectives.bicaptioning import Bicaptioning
+from pipeline.model.trained import load_run_model, require_run_model
 from pipeline.recipes.keys import IMPORT, PRETRAIN
-from pipeline.runs.folder import RunFolder, require_record
+from pipeline.runs.run import Run
 from pipeline.train.device import without_tf32
+from pipeline.train.loader import Batch
+from pipeline.train.world import World
 
-log = logging.getLogger(__name__)
-
-MAX_BEAM = 1024
-"""Also the most prefixes searched at once, over all images: each has a row of the vocabulary."""
-MAX_LENGTH_PENALTY = 4
+MOST_PREFIXES = 1024
+"""The most prefixes searched at once, over all images: each has a row of the vocabulary."""
 
 
 class DivergedError(UsageError):
@@ -37,15 +36,6 @@ class Search:
 
     beam: int = CaptionConfig.beam
     length_penalty: float = 0.0
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.beam <= MAX_BEAM:
-            raise UsageError(f"The beam cannot be {self.beam}. Use 1 to {MAX_BEAM}.")
-        if not 0 <= self.length_penalty <= MAX_LENGTH_PENALTY:
-            raise UsageError(
-                f"The length penalty cannot be {self.length_penalty}. "
-                f"Use 0 to {MAX_LENGTH_PENALTY}."
-            )
 
 
 @dataclass(frozen=True)
@@ -79,7 +69,7 @@ class Captioner:
         grids = head.project(features)
         found = [
             hypothesis
-            for part in grids.split(MAX_BEAM // search.beam)
+            for part in grids.split(MOST_PREFIXES // search.beam)
             for hypothesis in beam_search(
                 CachedDecoding(head, part),
                 len(part),
@@ -133,32 +123,42 @@ def require_generating(objective: str, run_name: str) -> None:
         )
 
 
-def require_captioner(run: RunFolder) -> None:
+def require_captioner(run: Run) -> None:
     """Raises UsageError if the run cannot caption images. No large file is read."""
-    record = require_record(run)
-    if record.task not in (PRETRAIN, IMPORT):
-        raise UsageError(
-            f'"{run.name}" is a run of {record.task}, which has no decoder and cannot generate '
-            "captions. Name a pretraining run or an imported one."
-        )
-    require_generating(record.settings["model.objective"], run.name)
-    if not run.result():
-        raise UsageError(f'Run "{run.name}" has not finished. Repeat its command, or wait for it.')
-    if record.task == IMPORT and "tokenizer" not in record.inputs:
-        raise UsageError(
-            f'Run "{run.name}" was imported without a tokenizer, so it serves as a backbone only. '
-            "Import it again with --tokenizer FILE and another --name."
-        )
-    for file in (run.model, run.tokenizer):
-        if not file.is_file():
-            raise UsageError(f"{file} is missing. Restore it, or use another run.")
+    record, _ = run.finished(tasks=(PRETRAIN, IMPORT), to="generate captions")
+    require_generating(record.config.model.objective, run.name)
+    require_run_model(run, to="generate captions")
 
 
-def load_captioner(run: RunFolder, device: torch.device) -> Captioner:
+class RunCaptioner(ImageModel[Caption]):
+    """A finished run's captioner, with the preprocessing of its validation.
+
+    In fp32, the batch and the hardware affect its captions as little as possible.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        world: World,
+        search: Search = Search(),
+        *,
+        attention: bool = False,
+        precision: str = "fp32",
+    ) -> None:
+        require_captioner(run)
+        trained = load_run_model(run)
+        model = trained.model
+        assert isinstance(model, Bicaptioning)
+        model.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.captioner = Captioner(model, trained.tokenizer)
+        self.preprocessing, self.world, self.precision = trained.preprocessing, world, precision
+        self.run, self.search, self.attention = run, search, attention
+
+    def predict(self, batch: Batch) -> list[Caption]:
+        """Returns each image's caption."""
+        return self.captioner.caption(batch["pixels"], self.search, attention=self.attention)
+
+
+def load_captioner(run: Run, device: torch.device) -> Captioner:
     """Loads a run's model and tokenizer onto the device."""
-    model, _ = load_model(run.model)
-    if note := run.early_model_message():
-        log.warning(note)
-    assert isinstance(model, Bicaptioning)
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Captioner(model, Tokenizer(run.tokenizer.read_bytes()))
+    return RunCaptioner(run, World(device)).captioner

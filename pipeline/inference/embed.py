@@ -8,28 +8,25 @@ from typing import Any
 
 import torch
 
-from pipeline.config import Config, DataConfig
-from pipeline.data.images.value_range import choose_range, parse_value_range
-from pipeline.data.shards.manifest import DatasetFolder, Split
-from pipeline.data.shards.scaling import range_for
-from pipeline.data.shards.subset import Subset
+from pipeline.config import Config
+from pipeline.data.shards.manifest import DatasetFolder
+from pipeline.data.shards.read import Subset
+from pipeline.data.sources.readers import Given, list_images
 from pipeline.errors import UsageError
-from pipeline.inference.caption import require_writable_file
-from pipeline.inference.captions import require_batch_size
+from pipeline.inference.dataset_input import choose_split, require_images_or_dataset
 from pipeline.inference.embed_dataset import embed_dataset
 from pipeline.inference.embedder import Embedder
 from pipeline.inference.embedding_files import write_embeddings
-from pipeline.inference.inputs import Given, ListedInputs, sample_spans
-from pipeline.inference.matching import load_matcher
-from pipeline.io.progress import progress_bar
+from pipeline.inference.image_model import require_readable
+from pipeline.inference.matching import Matcher, load_matcher
+from pipeline.io.overwriting import require_no_input, require_writable_file
 from pipeline.io.storage import Location
+from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_settings import require_image_size
 from pipeline.model.backbone_sources import BackboneSource, find_backbone
 from pipeline.runtime.compute import Compute
 
 log = logging.getLogger(__name__)
-
-_PREPROCESSING = ("image_size", "eval_crop", "value_range")
 
 
 def embed(
@@ -50,45 +47,43 @@ def embed(
 
     `given_keys` are the settings that the user gave. They replace the backbone's own.
     """
-    if bool(images) == bool(dataset):
-        raise UsageError("Name the images and folders to embed, or else a dataset with --data.")
-    if split and not dataset:
-        raise UsageError("--split needs --data, the name of a sharded dataset.")
+    require_images_or_dataset(bool(images), dataset, split)
     if not out.name.lower().endswith(".parquet"):
         raise UsageError(f"--out {out} will be a Parquet file. End its name with .parquet.")
-    require_batch_size(batch_size)
+    require_no_input(out, images)
     require_writable_file(out)
     source = find_backbone(backbone, storage, config)
     _require_model_settings_apply(source, config, given_keys)
     embedder = _load_embedder(source, config, set(given_keys) - set(config.auto), joint)
-    data = embedder.data
-    known = parse_value_range(data.value_range, "data.value_range")
 
     if dataset:
         folder = DatasetFolder(storage, dataset)
-        split, stored = _choose_split(folder, split)
-        subset = Subset.of(folder, stored)
-        embedder = embedder.with_range(range_for(subset, data, known))
+        split, stored = choose_split(folder, split, "train")
+        subset = Subset.of(folder, stored, embedder.preprocessing.value_range)
+        embedder = embedder.with_preprocessing(
+            embedder.preprocessing.with_range(subset.value_range)
+        )
         origin = {"dataset": dataset, "split": split, "content": stored.checksums}
         description = embedder.describe(source.label, origin)
         count, unreadable = embed_dataset(
-            embedder, description, subset, out, storage, config, batch_size, compute
+            embedder, description, source.run, subset, out, storage, config, batch_size, compute
         )
     else:
-        inputs = ListedInputs(images)
-        embedder = embedder.with_range(choose_range(known, sample_spans(inputs), "the input"))
+        samples, workers = list_images(images), config.data.loader_workers
+        embedder = embedder.fitted_to(samples, setting="data.value_range").to_best_device()
         description = embedder.describe(source.label, {"folder": os.getcwd()})
         with write_embeddings(out, description) as writer:
-            with progress_bar("Embedding", len(inputs)) as advance:
-                embedder.write(inputs, batch_size, writer, advance)
-            if not writer.images:
-                raise UsageError("No image could be read, for the reasons above. Replace them.")
+            for position, vector in embedder.map(
+                samples, batch_size, writer.unreadable, progress="Embedding", workers=workers
+            ):
+                writer.add([samples[position].path], vector)
+            require_readable(writer.images)
         count, unreadable = writer.images, writer.unreadable
     return {
         "backbone": source.label,
         "out": str(out),
         "space": description.space,
-        "image_size": data.image_size,
+        "image_size": embedder.preprocessing.image_size,
         "images": count,
         "dimensions": description.dimensions,
         "unreadable": unreadable,
@@ -118,10 +113,9 @@ def _load_embedder(
     source: BackboneSource, config: Config, given: Collection[str], joint: bool
 ) -> Embedder:
     """Loads the backbone, or with `joint` the run's trained model, with its preprocessing."""
-    matcher = None
+    model: Backbone | Matcher
     if joint:
-        if source.run:
-            matcher = load_matcher(source.run, torch.device("cpu"))
+        matcher = load_matcher(source.run, torch.device("cpu")) if source.run else None
         if not (matcher and matcher.has_joint_space):
             raise UsageError(
                 f"{source.label} has no joint image and text space. --joint needs a run with "
@@ -129,41 +123,27 @@ def _load_embedder(
                 "model.contrast or model.objective=contrastive. "
                 "Leave out --joint for the backbone's features, or give `virtex search` the images."
             )
-        backbone, own = matcher.model.backbone, matcher.data
+        model, steps = matcher, matcher.preprocessing
     else:
-        backbone, own = source.load().module(), _declared_view(source, given)
-    unset = {name: getattr(own, name) for name in _PREPROCESSING if f"data.{name}" not in given}
-    data = replace(config.data, **unset)
-    require_image_size(backbone.spec, data.image_size, "data.image_size")
+        model, steps = source.load().module(), source.preprocessing()
+        if "data.image_size" not in given:
+            _warn_of_other_training_size(source)
+    if "data.image_size" in given:
+        steps = replace(steps, image_size=config.data.image_size)
+    if "data.eval_crop" in given:
+        steps = replace(steps, crop=config.data.eval_crop)
+    require_image_size(source.spec, steps.image_size, "data.image_size")
     precision = config.train.precision if "train.precision" in given else "fp32"
-    return Embedder(backbone, data, precision, matcher)
+    return Embedder(model, steps.with_range(config.data.value_range), precision)
 
 
-def _declared_view(source: BackboneSource, given: Collection[str]) -> DataConfig:
-    """Returns the preprocessing that a backbone carries. Warns if its run used another size."""
+def _warn_of_other_training_size(source: BackboneSource) -> None:
+    """Warns if a run's backbone declares another image size than it was trained at."""
     spec, record = source.spec, source.run.record() if source.run else None
     trained = record.settings.get("data.image_size") if record else None
-    if trained not in (None, spec.image_size) and "data.image_size" not in given:
+    if trained not in (None, spec.image_size):
         log.warning(
             "%s declares %d px, as all of torchvision's ResNets do, and was trained at %d px. "
             "To embed at that size, add data.image_size=%d.",
             *(source.label, spec.image_size, trained, trained),
         )
-    return DataConfig(
-        image_size=spec.image_size,
-        eval_crop=spec.crop or DataConfig.eval_crop,
-        value_range=source.stored_range() or (),
-    )
-
-
-def _choose_split(dataset: DatasetFolder, given: str | None) -> tuple[str, Split]:
-    """Returns the split to embed and its name: the given one, the only one, or else "train"."""
-    splits = dataset.require_splits()
-    name = given or (next(iter(splits)) if len(splits) == 1 else "train")
-    if name not in splits:
-        raise UsageError(
-            f'Dataset "{dataset.name}" has no split "{name}". Give --split {" or ".join(splits)}.'
-        )
-    if len(splits) > 1 and not given:
-        log.info('Embedding the split "train". --split chooses among %s.', ", ".join(splits))
-    return name, splits[name]

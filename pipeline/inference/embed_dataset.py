@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 from pipeline.config import Config, DataConfig
-from pipeline.data.shards.subset import Subset
+from pipeline.data.images.preprocessing import Preprocessing
+from pipeline.data.shards.read import StoredImages, Subset
 from pipeline.errors import DamagedError, UsageError
 from pipeline.inference.embedder import Embedder
 from pipeline.inference.embedding_files import (
@@ -16,19 +17,18 @@ from pipeline.inference.embedding_files import (
     MOST_UNREADABLE_STORED,
     Description,
     EmbeddingFile,
-    Unreadable,
     write_embeddings,
 )
-from pipeline.inference.inputs import inputs_from_subset
+from pipeline.inference.image_model import Unreadable, require_readable
 from pipeline.inference.matching import load_matcher
 from pipeline.io.progress import progress_bar
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, require_writable
 from pipeline.model.formats.external import read_backbone
 from pipeline.model.formats.native import save_backbone
-from pipeline.runs.folder import RunFolder
 from pipeline.runs.lease import lease
 from pipeline.runs.needs import write_needs
+from pipeline.runs.run import Run
 from pipeline.runtime.compute import Compute, LocalCompute
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,9 @@ class _Job:
     """What a worker needs to embed shards. It reads the weights from the storage."""
 
     description: Description
+    preprocessing: Preprocessing
+    joint: Run | None
+    """The run whose joint space the embeddings are in, if any."""
     data: DataConfig
     batch_size: int
     storage: Location
@@ -65,13 +68,13 @@ class _Job:
 
     def load(self) -> Embedder:
         """Returns the embedder. Raises UsageError if its weights are no longer the driver's."""
-        wanted, matcher = self.description, None
-        if wanted.space == "joint":
-            matcher = load_matcher(RunFolder(self.storage, wanted.backbone), torch.device("cpu"))
-            backbone = matcher.model.backbone
-        else:
-            backbone = read_backbone(self.weights.read_bytes(), self.weights).module()
-        embedder = Embedder(backbone, self.data, wanted.precision, matcher)
+        wanted = self.description
+        model = (
+            load_matcher(self.joint, torch.device("cpu"))
+            if self.joint
+            else read_backbone(self.weights.read_bytes(), self.weights).module()
+        )
+        embedder = Embedder(model, self.preprocessing, wanted.precision)
         if _identity(embedder.describe(wanted.backbone, wanted.source)) != _identity(wanted):
             raise UsageError(
                 f"{wanted.backbone} has changed while it was used. Repeat the command."
@@ -82,15 +85,21 @@ class _Job:
         self, embedder: Embedder, shards: Shards, advance: Callable[[int], object]
     ) -> None:
         """Writes the part of each shard."""
+        embedder, workers = embedder.to_best_device(), self.data.loader_workers
         for position, shard in shards:
+            images = StoredImages(shard, self.data)
             with write_embeddings(self.part(position), self.description) as writer:
-                inputs = inputs_from_subset(shard, self.data)
-                embedder.write(inputs, self.batch_size, writer, advance)
+                vectors = embedder.map(images, self.batch_size, writer.unreadable, workers=workers)
+                for number, vector in vectors:
+                    writer.add([images[number].path], vector)
+                    advance(1)
+            advance(len(writer.unreadable))
 
 
 def embed_dataset(
     embedder: Embedder,
     description: Description,
+    run: Run | None,
     subset: Subset,
     out: Location,
     storage: Location,
@@ -100,16 +109,17 @@ def embed_dataset(
 ) -> tuple[int, Unreadable]:
     """Writes a split's embeddings to `out`, unless they are there already.
 
-    Returns the number of images in the file, and those that could not be read.
+    `run` made the backbone, if one did. Returns the number of images in the file, and those that
+    could not be read.
     """
     if stored := _finished(out, description, len(subset)):
         log.info("%s already holds these embeddings.", out)
         return stored.images, stored.unreadable
-    job = _Job(description, embedder.data, batch_size, storage)
+    joint = run if embedder.joint else None
+    job = _Job(description, embedder.preprocessing, joint, config.data, batch_size, storage)
     require_writable(storage)
     with lease(job.folder, "the same embedding", wait=True):
-        run = [storage / "runs" / description.backbone] if embedder.joint else []
-        write_needs(job.folder, storage, [subset.folder, *run])
+        write_needs(job.folder, storage, [subset.folder, *([joint.location] if joint else [])])
         present = set(job.folder.names())
         missing = [
             (position, replace(subset, parts=(part,)))
@@ -152,7 +162,7 @@ def _embed_on_cluster(
     job: _Job, embedder: Embedder, shards: Shards, config: Config, compute: Compute
 ) -> None:
     """Writes the shards' parts in tasks that each take a GPU or, if there is none, a core."""
-    names = {own.owner_of(own.parts[0]).tars_in: own.parts[0].shard.name for _, own in shards}
+    names = {own.parts[0].tars_in: own.parts[0].shard.name for _, own in shards}
     compute.require_shared(job.storage, *(tars / name for tars, name in names.items() if tars))
     if not embedder.joint:
         save_backbone(embedder.backbone.state_dict(), embedder.backbone.spec, job.weights)
@@ -194,6 +204,5 @@ def _join_parts(job: _Job, subset: Subset, out: Location) -> tuple[int, Unreadab
                 ) from error
             writer.unreadable += part.unreadable
             advance(size)
-        if not writer.images:
-            raise UsageError(f'No image of dataset "{subset.folder.name}" could be read.')
+        require_readable(writer.images)
     return writer.images, writer.unreadable

@@ -1,96 +1,68 @@
 """Embeds images as a backbone's pooled features, or into a run's joint image and text space."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Self
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from pipeline.config import DataConfig
-from pipeline.data.images.value_range import ValueRange, parse_value_range
-from pipeline.inference.embedding_files import Description, EmbeddingWriter
-from pipeline.inference.inputs import Input, batch_outputs, report_unreadable
+from pipeline.data.images.preprocessing import Preprocessing
+from pipeline.inference.embedding_files import Description
+from pipeline.inference.image_model import ImageModel
+from pipeline.inference.map_images import require_finite
 from pipeline.inference.matching import Matcher
 from pipeline.model.backbone import Backbone
 from pipeline.train.device import choose_precision
+from pipeline.train.loader import Batch
 from pipeline.train.world import World
 
 
-@dataclass(frozen=True)
-class Embedder:
-    """A backbone, with the preprocessing and the number format that it embeds in."""
+class Embedder(ImageModel[np.ndarray]):
+    """Gives each image a vector of float32: in the joint space if the model is a Matcher."""
 
-    backbone: Backbone
-    data: DataConfig
-    precision: str
-    """A value of `train.precision`."""
-    joint: Matcher | None = None
-    """The run whose joint space the features are projected into, if any."""
+    def __init__(
+        self, model: Backbone | Matcher, preprocessing: Preprocessing, precision: str
+    ) -> None:
+        self.preprocessing, self.precision = preprocessing, precision
+        self.world = World(torch.device("cpu"))
+        self.joint = model if isinstance(model, Matcher) else None
+        self.module: nn.Module = model.model if isinstance(model, Matcher) else model
+        self.backbone: Backbone = model.model.backbone if isinstance(model, Matcher) else model
+        self.module.eval()
 
-    @property
-    def whole_pixels(self) -> bool:
-        """True if it crops as timm and a backbone's exports do. `search` crops as its run did."""
-        return not self.joint
+    def to_best_device(self) -> Self:
+        """Moves the model to a GPU if there is one. A cluster's driver leaves it on the CPU."""
+        self.world = World.single_process()
+        choose_precision(self.precision, self.world.device).place(self.module)
+        return self
 
-    def with_range(self, value_range: ValueRange | None) -> Self:
-        """Returns the embedder with this value range for images of more than 8 bits."""
-        return replace(self, data=replace(self.data, value_range=value_range or ()))
+    def predict(self, batch: Batch) -> list[np.ndarray]:
+        """Returns each image's vector."""
+        grid, pooled = self.backbone.grid_and_pooled(self.backbone.normalise(batch))
+        vectors = self.joint.embed_images(grid, pooled) if self.joint else pooled
+        return list(require_finite(vectors).numpy())
 
     def describe(self, label: str, source: dict[str, str]) -> Description:
         """Returns what a file of this embedder's vectors says of itself."""
-        spec, data, joint = self.backbone.spec, self.data, self.joint
-        dimensions = self.backbone.pooled_channels
+        backbone, joint, steps = self.backbone, self.joint, self.preprocessing.to_json()
+        dimensions = backbone.pooled_channels
         if joint:
             dimensions = joint.embed_images(*joint.blank_features()).shape[1]
+        if steps["interpolation"] == Preprocessing.interpolation:
+            del steps["interpolation"]  # the file names only an unusual one
+        steps["value_range"] = steps["value_range"] or []
         return Description(
             space="joint" if joint else "backbone",
             backbone=label,
-            architecture=spec.architecture,
-            weights=weights_checksum(joint.model if joint else self.backbone),
+            architecture=backbone.architecture,
+            weights=weights_checksum(self.module),
             dimensions=dimensions,
-            preprocessing={
-                "image_size": data.image_size,
-                "crop": data.eval_crop,
-                "whole_pixels": self.whole_pixels,
-                "mean": list(spec.mean),
-                "std": list(spec.std),
-                "value_range": list(data.value_range),
-                "pooling": self.backbone.pooling,
-                "backbone_args": spec.arguments,
-            },
+            preprocessing=steps
+            | {"pooling": backbone.pooling, "backbone_args": backbone.spec.arguments},
             precision=self.precision,
             source=source,
         )
-
-    def write(
-        self,
-        inputs: Sequence[Input],
-        batch_size: int,
-        writer: EmbeddingWriter,
-        advance: Callable[[int], object],
-    ) -> None:
-        """Embeds the inputs into the writer, on a GPU if there is one, and reports progress."""
-        world = World.single_process()
-        precision = choose_precision(self.precision, world.device)
-        model: nn.Module = self.joint.model if self.joint else self.backbone
-        precision.place(model.eval())
-
-        def embed(pixels: Tensor) -> Tensor:
-            with precision.autocast():
-                images = self.backbone.normalise({"pixels": pixels})
-                grid, pooled = self.backbone.grid_and_pooled(images)
-                return self.joint.embed_images(grid, pooled) if self.joint else pooled
-
-        scaling = parse_value_range(self.data.value_range, "data.value_range")
-        for batch in batch_outputs(
-            embed, inputs, batch_size, self.data, world, scaling, self.whole_pixels
-        ):
-            writer.add([inputs[position].label for position in batch.positions], batch.rows)
-            for position, reason in batch.unreadable.items():
-                writer.unreadable.append(report_unreadable(inputs[position], reason))
-            advance(len(batch))
 
 
 def weights_checksum(model: nn.Module) -> str:

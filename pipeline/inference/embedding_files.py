@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.errors import DamagedError, UsageError, writing
+from pipeline.errors import DamagedError, UsageError
+from pipeline.inference.image_model import Unreadable
+from pipeline.io.overwriting import staged_file
 from pipeline.io.storage import Location, access_errors
 
 FORMAT_VERSION = 1
@@ -22,10 +23,8 @@ GROUP_BYTES = 4 * 2**20
 """About the size of a row group, and so of what is held in memory."""
 MOST_UNREADABLE_STORED = 100_000
 
+_ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".pkl", ".h5")
 _DESCRIPTION_KEY, _UNREADABLE_KEY = b"virtex", b"virtex.unreadable"
-
-Unreadable = list[dict[str, str]]
-"""The `image` and the `reason` of each image that was left out."""
 
 
 @dataclass(frozen=True)
@@ -98,20 +97,11 @@ class EmbeddingWriter:
 @contextmanager
 def write_embeddings(file: Location, description: Description) -> Iterator[EmbeddingWriter]:
     """Yields a writer. The file appears, whole, only if the block succeeds."""
-    beside = Path(file.parent.path) if file.is_local else None
-    if beside:
-        beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", ".", beside) as folder, writing(file):
-        path = Path(folder) / "embeddings"
-        writer = EmbeddingWriter(path, description)
-        try:
-            yield writer
-        finally:
-            writer.close()
-        if beside:
-            path.replace(file.path)
-        else:
-            file.upload(path)
+    with (
+        staged_file(file, "embeddings") as path,
+        closing(EmbeddingWriter(path, description)) as writer,
+    ):
+        yield writer
 
 
 @dataclass(frozen=True)
@@ -160,3 +150,19 @@ class EmbeddingFile:
                 raise DamagedError(
                     f"{self.file} is damaged ({error}). Delete it, and repeat its `virtex embed`."
                 ) from error
+
+
+def holds_vectors(file: Location) -> bool:
+    """True for a file that looks like embeddings, ours or not, and unlike a source of images."""
+    with access_errors(file, "read"):
+        if not file.is_file():
+            return False
+        if file.name.lower().endswith(_ARRAY_SUFFIXES):
+            return True
+        with file.open() as content:
+            if content.read(4) != b"PAR1":
+                return False
+            try:
+                return "embedding" in pq.read_schema(content).names
+            except ValueError:  # cut short
+                return True

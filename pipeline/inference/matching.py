@@ -11,15 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config import DataConfig
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.seeds import generator
-from pipeline.data.tokenizer import EOS, MASK, SOS, Tokenizer
-from pipeline.errors import UsageError, did_you_mean
-from pipeline.inference.inputs import validation_view
+from pipeline.data.tokenizer import EOS, MASK, SOS
+from pipeline.errors import UsageError
 from pipeline.inference.queries import Query, QueryEncoder, caption_words, sentence_query
-from pipeline.io.storage import access_errors
-from pipeline.model.formats.external import read_backbone
-from pipeline.model.formats.native import load_model
 from pipeline.model.objectives.base import Example, Objective, Pairs
 from pipeline.model.objectives.bicaptioning import Bicaptioning
 from pipeline.model.objectives.classification import TokenClassification
@@ -27,9 +23,10 @@ from pipeline.model.objectives.masked_lm import MaskedLanguageModelling
 from pipeline.model.packing import Layout, packed_layout
 from pipeline.model.search_head import SCALE, SearchHead
 from pipeline.model.text_encoder import TextEncoder
+from pipeline.model.trained import load_run_backbone, load_run_model, validated_preprocessing
 from pipeline.recipes.keys import IMPORT, PRETRAIN
-from pipeline.runs.folder import RunFolder, RunRecord, all_runs
-from pipeline.train.loader import to_device
+from pipeline.runs.run import Run, RunRecord
+from pipeline.train.loader import Batch, to_device
 
 log = logging.getLogger(__name__)
 
@@ -114,8 +111,7 @@ class Matcher(ABC):
 
     model: Any
     """A module in eval mode, with a `backbone` and whatever else embeds the images."""
-    data: DataConfig
-    """The run's image size, crop and value range."""
+    preprocessing: Preprocessing
 
     @property
     def device(self) -> torch.device:
@@ -154,16 +150,16 @@ class Matcher(ABC):
     def embed_texts(self, queries: Sequence[Query]) -> Tensor:
         """Returns the texts' unit vectors in the joint space."""
 
-    def features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the grids and pooled features of uint8 pixels (images, height, width, 3)."""
+    def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the grids and pooled features of a batch's `pixels`."""
         backbone = self.model.backbone
-        return backbone.grid_and_pooled(backbone.normalise({"pixels": pixels}))
+        return backbone.grid_and_pooled(backbone.normalise(batch))
 
     @torch.no_grad()
     def blank_features(self) -> tuple[Tensor, Tensor]:
         """Returns zeros in the shapes of one image's features."""
-        size = self.data.image_size
-        grid, pooled = self.features(torch.zeros(1, size, size, 3, device=self.device))
+        size = self.preprocessing.image_size
+        grid, pooled = self.features({"pixels": torch.zeros(1, size, size, 3, device=self.device)})
         return torch.zeros_like(grid), torch.zeros_like(pooled)
 
     def scorer(self, queries: Sequence[Query]) -> Scorer:
@@ -175,9 +171,11 @@ class Matcher(ABC):
 class EncoderMatcher(Matcher):
     """Matches with the backbone that a run returned, its text encoder and its search head."""
 
-    def __init__(self, run: RunFolder, data: DataConfig) -> None:
-        backbone = read_backbone(run.backbone.read_bytes(), run.backbone).module()
-        self.head, self.data, self._run = SearchHead.read(run.search_head), data, run
+    def __init__(self, run: Run) -> None:
+        run.finished(run.backbone, run.search_head, run.text_encoder)
+        backbone, self._run = load_run_backbone(run), run
+        self.head = SearchHead.read(run.search_head)
+        self.preprocessing = validated_preprocessing(run, backbone.spec)
         self.model = nn.ModuleDict({"backbone": backbone, "head": self.head})
         self.model.requires_grad_(False).eval()
 
@@ -215,7 +213,7 @@ class ObjectiveMatcher(Matcher):
 
     model: Objective
     encoder: QueryEncoder
-    data: DataConfig
+    preprocessing: Preprocessing
 
     def query(self, text: str) -> Query:
         """Returns a text with the tokens of the run's tokenizer."""
@@ -274,58 +272,27 @@ class ObjectiveMatcher(Matcher):
         return lambda grid, pooled: torch.stack([score(grid, pooled, each) for each in queries], 1)
 
 
-def load_matcher(run: RunFolder, device: torch.device) -> Matcher:
+def load_matcher(run: Run, device: torch.device) -> Matcher:
     """Loads what a run matches texts with. Raises UsageError if it cannot match any."""
-    record = _record_with_text_model(run)
-    matcher: Matcher
-    if "text_encoder" in record.inputs:
-        matcher = EncoderMatcher(run, validation_view(record))
-    else:
-        matcher = _objective_matcher(run, record)
-    matcher.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    record, _ = run.finished(tasks=(PRETRAIN, IMPORT), to="match texts with images")
+    has_encoder = "text_encoder" in record.inputs
+    matcher = EncoderMatcher(run) if has_encoder else _objective_matcher(run, record)
+    matcher.model.to(device, memory_format=torch.channels_last)
     return matcher
 
 
-def _objective_matcher(run: RunFolder, record: RunRecord) -> ObjectiveMatcher:
+def _objective_matcher(run: Run, record: RunRecord) -> Matcher:
     """Loads a run's trained model and tokenizer, on the CPU."""
-    model, config = load_model(run.model)
+    trained = load_run_model(run)
+    model, tokenizer = trained.model, trained.tokenizer
     if not (_has_joint_space(model) or _pair_scorer(model)):
         raise UsageError(
-            f'Run "{run.name}" has the objective {config.objective}, which cannot match a text '
-            "with an image. Use a run that learned from captions, or give your own objective a "
-            "`match` method and set `matches_captions`."
+            f'Run "{run.name}" has the objective {trained.config.objective}, which cannot match a '
+            "text with an image. Use a run that learned from captions, or give your own objective "
+            "a `match` method and set `matches_captions`."
         )
-    if note := run.early_model_message():
-        log.warning(note)
-    tokenizer = Tokenizer(run.tokenizer.read_bytes())
     has_room = len(tokenizer) < record.settings["data.vocab_size"]
     has_every_word = has_room and not tokenizer.is_hugging_face
     words = caption_words(record, run.storage) if record.task == PRETRAIN else frozenset()
     encoder = QueryEncoder(tokenizer, model.vocabulary.max_tokens, has_every_word, words)
-    return ObjectiveMatcher(model, encoder, validation_view(record))
-
-
-def _record_with_text_model(run: RunFolder) -> RunRecord:
-    """Returns a run's record. Raises UsageError unless it has finished with a head for text."""
-    with access_errors(run.storage, "read the storage"):
-        record = run.record()
-    if not record:
-        names = [each.name for each in all_runs(run.storage)]
-        raise UsageError(
-            f'There is no run "{run.name}" in {run.storage}.{did_you_mean(run.name, names)} '
-            "Matching texts needs a pretraining run; `virtex status` lists the runs."
-        )
-    files = [run.model, run.tokenizer]
-    if "text_encoder" in record.inputs:
-        files = [run.backbone, run.search_head, run.text_encoder]
-    if record.task not in (PRETRAIN, IMPORT):
-        problem = f"is a run of {record.task}, which reads no text. Name a pretraining run"
-    elif not run.result():
-        problem = "has not finished. Repeat its command, or wait for it"
-    elif record.task == IMPORT and "tokenizer" not in record.inputs:
-        problem = "has no tokenizer. Import it again with --tokenizer FILE and another --name"
-    elif missing := [str(file) for file in files if not file.is_file()]:
-        problem = f"is missing {' and '.join(missing)}. Restore that, or use another run"
-    else:
-        return record
-    raise UsageError(f'Run "{run.name}" {problem}.')
+    return ObjectiveMatcher(model, encoder, trained.preprocessing)

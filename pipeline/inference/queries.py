@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.read import Subset
 from pipeline.data.tokenizer import EOS, SOS, UNKNOWN, Tokenizer, has_visible_text, normalise
 from pipeline.data.words import UNSPACED_LETTERS
 from pipeline.errors import PipelineError, UsageError, did_you_mean, shortened_list
 from pipeline.io.storage import Location
 from pipeline.model.text_encoder import TextEncoder
-from pipeline.runs.folder import RunRecord
+from pipeline.runs.run import RunRecord
 
 log = logging.getLogger(__name__)
 

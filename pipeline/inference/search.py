@@ -1,46 +1,48 @@
 """`virtex search`: finds the images that match a text, among files or stored embeddings."""
 
+import base64
 import heapq
+import io
+import logging
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib import resources
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+from jinja2 import StrictUndefined, Template
 from PIL import Image
 
 from pipeline.config import DataConfig
-from pipeline.data.images.decoding import IMAGE_SUFFIXES, BadImageError, dimensions
-from pipeline.data.images.value_range import Scaling, ValueRange, choose_range, parse_value_range
+from pipeline.data.image_set import Sample
+from pipeline.data.images.decoding import BadImageError
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.read import StoredImages, Subset
+from pipeline.data.sources.readers import Given, list_images
 from pipeline.errors import PipelineError, UsageError
-from pipeline.inference.caption import require_writable_file
-from pipeline.inference.captions import require_batch_size
 from pipeline.inference.embedder import weights_checksum
-from pipeline.inference.embedding_files import EmbeddingFile, Unreadable
-from pipeline.inference.inputs import (
-    Given,
-    Input,
-    ListedInputs,
-    batch_outputs,
-    inputs_from_subset,
-    report_unreadable,
-    sample_spans,
-)
-from pipeline.inference.matches_page import MOST_SHOWN, ShownMatch, matches_page
+from pipeline.inference.embedding_files import EmbeddingFile, holds_vectors
+from pipeline.inference.image_model import ImageModel, Unreadable, require_readable
+from pipeline.inference.map_images import require_finite
 from pipeline.inference.matching import Matcher, load_matcher
-from pipeline.inference.predictor import run_with_head
 from pipeline.inference.queries import Query
+from pipeline.io.overwriting import require_writable_file
 from pipeline.io.progress import progress_bar
 from pipeline.io.storage import Location, access_errors
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
+from pipeline.train.loader import Batch
 from pipeline.train.world import World
 
-_HEADER_BYTES = 2**20
+log = logging.getLogger(__name__)
+
+MOST_SHOWN = 1000
+THUMBNAIL_SIDE = 320
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,19 @@ class _Match:
 
     image: str
     score: float
-    origin: Input | EmbeddingFile
+    origin: Sample | EmbeddingFile
+
+
+class _TextScorer(ImageModel[float]):
+    """Scores how well each image matches one text."""
+
+    def __init__(self, matcher: Matcher, query: Query) -> None:
+        self.preprocessing, self.world = matcher.preprocessing, World(matcher.device)
+        self._matcher, self._score = matcher, matcher.scorer([query])
+
+    def predict(self, batch: Batch) -> list[float]:
+        """Returns each image's score."""
+        return require_finite(self._score(*self._matcher.features(batch)))[:, 0].tolist()
 
 
 def search(
@@ -61,7 +75,7 @@ def search(
     top: int,
     html: Location | None,
     batch_size: int,
-    value_range: ValueRange | None,
+    value_range: Sequence[float] | None,
 ) -> dict[str, Any]:
     """Returns the `top` images that match the text, best first, and writes their page to `html`."""
     if not isinstance(text, str):
@@ -71,71 +85,48 @@ def search(
             "There is nothing to search. After the text, name images, folders, or a file of "
             "`virtex embed --joint`."
         )
-    require_batch_size(batch_size)
     if html:
         if not html.name.lower().endswith((".html", ".htm")):
             raise UsageError(f"--html {html} will be a web page. End its name with .html.")
         if top > MOST_SHOWN:
             raise UsageError(f"--html shows up to {MOST_SHOWN:,} matches. Lower --top.")
         require_writable_file(html)
-    run = run_with_head(storage, run_name)
+    run = Run.open(storage, run_name)
     matcher = load_matcher(run, World.single_process().device)
-    holds_images = list(map(_holds_images, images))
-    others = [each for each, found in zip(images, holds_images, strict=True) if not found]
-    files = [_open_joint_file(Location.parse(str(each)), matcher, run) for each in others]
-    query = matcher.query(text)
-    inputs = ListedInputs(e for e, found in zip(images, holds_images, strict=True) if found)
-    known = value_range or parse_value_range(matcher.data.value_range, "data.value_range")
-    scaling = choose_range(known, sample_spans(inputs), "the input", "--value-range LOW HIGH")
-
+    files, others = [], []
+    for each in images:
+        if not isinstance(each, Image.Image) and holds_vectors(file := Location.parse(each)):
+            files.append(_open_joint_file(file, matcher, run))
+        else:
+            others.append(each)
+    query, samples = matcher.query(text), list_images(others)
+    scorer = _TextScorer(matcher, query).fitted_to(samples, value_range)
     unreadable: Unreadable = []
-    total = len(inputs) + sum(file.images for file in files)
-
-    def scored() -> Iterator[_Match]:
-        with progress_bar("Searching", total) as advance:
-            for file in files:
-                for matches in _score_file(file, matcher, query):
-                    yield from matches
-                    advance(len(matches))
-            for matches, failed in _score_images(inputs, matcher, query, batch_size, scaling):
-                yield from matches
-                unreadable.extend(failed)
-                advance(len(matches) + len(failed))
-
-    best = heapq.nlargest(top, scored(), attrgetter("score"))
-    if not best:
-        raise UsageError("No image could be read, so none was searched. Replace them.")
+    scores = scorer.map(samples, batch_size, unreadable, progress="Searching") if others else ()
+    matches = chain(
+        *(_score_file(file, matcher, query) for file in files),
+        (_Match(image.path, score, image) for n, score in scores for image in [samples[n]]),
+    )
+    best = heapq.nlargest(top, matches, attrgetter("score"))
+    require_readable(len(best))
     result = {
         "run": run.name,
         "text": text,
         "scoring": matcher.scoring,
-        "images": total - len(unreadable),
+        "images": len(samples) + sum(file.images for file in files) - len(unreadable),
         "matches": [{"image": match.image, "score": match.score} for match in best],
         "unreadable": unreadable,
         "unknown_words": list(query.unknown_words),
     }
     if html:
-        page = matches_page(result, _with_pictures(best, storage, scaling))
+        page = _page(result, best, storage, scorer.preprocessing)
         with access_errors(html, "write"):
             html.write_bytes(page.encode(errors="replace"))
         result["html"] = str(html)
     return result
 
 
-def _holds_images(given: Given) -> bool:
-    """False for a file that is neither named like an image nor starts like one."""
-    if isinstance(given, Image.Image):
-        return True
-    place = Location.parse(given)
-    with access_errors(place, "read"):
-        if place.name.lower().endswith(IMAGE_SUFFIXES) or not place.is_file():
-            return True
-        with place.open() as content, suppress(BadImageError):
-            return bool(dimensions(content.read(_HEADER_BYTES)))
-    return False
-
-
-def _open_joint_file(file: Location, matcher: Matcher, run: RunFolder) -> EmbeddingFile:
+def _open_joint_file(file: Location, matcher: Matcher, run: Run) -> EmbeddingFile:
     """Opens embeddings in the run's joint space. Refuses any other file, with the remedy."""
     stored = EmbeddingFile.open(file)
     if not stored:
@@ -166,31 +157,19 @@ def _open_joint_file(file: Location, matcher: Matcher, run: RunFolder) -> Embedd
     )
 
 
-def _score_file(file: EmbeddingFile, matcher: Matcher, query: Query) -> Iterator[list[_Match]]:
-    """Yields batches of a file's images with their cosine similarities to the text."""
+def _score_file(file: EmbeddingFile, matcher: Matcher, query: Query) -> Iterator[_Match]:
+    """Yields a file's images with their cosine similarities to the text."""
     text = matcher.embed_texts([query])[0].cpu().numpy()
-    for names, vectors in file.batches():
-        yield list(map(partial(_Match, origin=file), names, (vectors @ text).tolist()))
+    with progress_bar("Searching", file.images) as advance:
+        for names, vectors in file.batches():
+            yield from map(partial(_Match, origin=file), names, (vectors @ text).tolist())
+            advance(len(names))
 
 
-def _score_images(
-    inputs: Sequence[Input], matcher: Matcher, query: Query, batch_size: int, scaling: Scaling
-) -> Iterator[tuple[list[_Match], Unreadable]]:
-    """Yields each batch's scored images, and those that could not be read."""
-    score, world = matcher.scorer([query]), World(matcher.device)
-    for batch in batch_outputs(
-        lambda pixels: score(*matcher.features(pixels)),
-        *(inputs, batch_size, matcher.data, world, scaling),
-    ):
-        scores = zip(batch.positions, batch.rows.ravel().tolist(), strict=True)
-        yield (
-            [_Match(inputs[n].label, value, inputs[n]) for n, value in scores],
-            [report_unreadable(inputs[n], reason) for n, reason in batch.unreadable.items()],
-        )
-
-
-def _with_pictures(best: list[_Match], storage: Location, scaling: Scaling) -> list[ShownMatch]:
-    """Returns the matches for the page, each with its image if that can still be found."""
+def _page(
+    result: Mapping[str, Any], best: list[_Match], storage: Location, steps: Preprocessing
+) -> str:
+    """Returns the HTML page of the matches: one file, with the pictures inside it."""
     files = {
         id(each.origin): each.origin for each in best if isinstance(each.origin, EmbeddingFile)
     }
@@ -198,19 +177,36 @@ def _with_pictures(best: list[_Match], storage: Location, scaling: Scaling) -> l
         key: _find_images(file, {each.image for each in best if each.origin is file}, storage)
         for key, file in files.items()
     }
-    shown = []
-    for match in best:
-        if isinstance(match.origin, Input):
-            shown.append(ShownMatch(match.image, match.score, match.origin, scaling))
-        else:
-            stored = match.origin.description.preprocessing["value_range"]
-            image = found[id(match.origin)].get(match.image)
-            own_range = parse_value_range(stored, "The file's value range")
-            shown.append(ShownMatch(match.image, match.score, image, own_range))
-    return shown
+
+    def thumbnail(match: _Match) -> str | None:
+        if isinstance(match.origin, Sample):
+            return _thumbnail(match.origin, steps)
+        image = found[id(match.origin)].get(match.image)
+        own = Preprocessing().with_range(match.origin.description.preprocessing["value_range"])
+        return _thumbnail(image, own) if image else None
+
+    figures = [(match, thumbnail(match)) for match in best]
+    if missing := sum(not picture for _, picture in figures):
+        log.warning(
+            "Matches shown without a picture, because the image file is not available: %d.", missing
+        )
+    source = (resources.files(__package__) / "matches_page.html").read_text("utf-8")
+    template = Template(source, autoescape=True, trim_blocks=True, undefined=StrictUndefined)
+    return template.render(result, figures=figures)
 
 
-def _find_images(file: EmbeddingFile, names: set[str], storage: Location) -> dict[str, Input]:
+def _thumbnail(image: Sample, steps: Preprocessing) -> str | None:
+    """Returns a small JPEG of the image in base64, or None if the image cannot be read."""
+    with suppress(BadImageError, PipelineError):
+        picture, jpeg = steps.decode(image.read()), io.BytesIO()
+        picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        picture.info.clear()
+        picture.save(jpeg, "JPEG", quality=85)
+        return base64.b64encode(jpeg.getvalue()).decode()
+    return None
+
+
+def _find_images(file: EmbeddingFile, names: set[str], storage: Location) -> dict[str, Sample]:
     """Returns those of a file's named images that are still where they were embedded from."""
     origin, found = file.description.source, {}
     if "dataset" not in origin:
@@ -219,12 +215,12 @@ def _find_images(file: EmbeddingFile, names: set[str], storage: Location) -> dic
                 name if "://" in name else os.path.join(origin["folder"], os.path.expanduser(name))
             )
             with suppress(PipelineError):
-                found[name] = ListedInputs([path])[0]
+                found[name] = list_images([path])[0]
         return found
     dataset = DatasetFolder(storage, origin["dataset"])
     split = dataset.splits().get(origin["split"])
     if split and split.checksums == origin["content"]:
         with suppress(PipelineError):
             subset = Subset.of(dataset, split).where(lambda row: row["source"] in names)
-            found = {each.label: each for each in inputs_from_subset(subset, DataConfig())}
+            found = {each.path: each for each in StoredImages(subset, DataConfig())}
     return found

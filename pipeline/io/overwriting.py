@@ -1,11 +1,13 @@
-"""Keeps a command's output from replacing what the command reads."""
+"""Checks a command's output file before the work starts, and writes it whole or not at all."""
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from pipeline.errors import UsageError
-from pipeline.io.storage import Location
+from pipeline.errors import UsageError, disk_full_errors, writing
+from pipeline.io.storage import Location, access_errors
 
 
 def is_same_place(first: Location, second: Location) -> bool:
@@ -24,3 +26,29 @@ def require_no_input(out: Location, inputs: Iterable[object]) -> None:
             raise UsageError(
                 f"--out {out} is also an input, and would be overwritten. Name another file."
             )
+
+
+def require_writable_file(out: Location) -> None:
+    """Raises UsageError if `out` cannot be written. This comes first: the work may take hours."""
+    with access_errors(out, "write"):
+        if out.is_folder():
+            raise UsageError(f"--out {out} is a folder. Name a file.")
+        probe = out.parent / f".{out.name}.write-check"
+        probe.write_bytes(b"")
+        probe.delete()
+
+
+@contextmanager
+def staged_file(out: Location, name: str) -> Iterator[Path]:
+    """Yields a temporary path of this name. Its file becomes `out` only if the block succeeds."""
+    beside = Path(out.parent.path) if out.is_local else None
+    if beside:
+        beside.mkdir(parents=True, exist_ok=True)
+    folder = tempfile.TemporaryDirectory(".partial", ".", beside)
+    with folder, disk_full_errors(), writing(out):
+        yield (path := Path(folder.name) / name)
+        with access_errors(out, "write"):
+            if beside:
+                path.replace(out.path)
+            else:
+                out.upload(path)

@@ -11,8 +11,8 @@ from pipeline.data.images.augment import network_input
 from pipeline.data.tokenizer import SOS, Tokenizer
 from pipeline.inference.attention import TILE, Word, attention_picture, upsample_map, words_of
 from pipeline.inference.beam_search import CachedDecoding, beam_search
+from pipeline.inference.caption import Gallery
 from pipeline.inference.captioner import Caption, Captioner, Search
-from pipeline.inference.gallery import Gallery
 from pipeline.io.storage import Location
 from pipeline.model.formats.authors import from_authors
 from tests.support.authors import POSITIONS, authors_model, scene_tokenizer

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import logging
 import shlex
 import shutil
 import sys
@@ -18,15 +17,16 @@ import torch
 from PIL import Image
 from timm.data import create_transform, resolve_model_data_config
 
+import pipeline
 from pipeline import api
+from pipeline.config import Config, TrainConfig
 from pipeline.errors import UsageError
 from pipeline.inference import embedding_files
 from pipeline.inference.embedder import Embedder
-from pipeline.inference.inputs import ListedInputs, inputs_from_paths
-from pipeline.inference.matching import load_matcher
-from pipeline.inference.zero_shot import load_predictor
 from pipeline.io.storage import Location
-from pipeline.model.formats.native import save_backbone
+from pipeline.model.backbone import ResNet
+from pipeline.tasks.features import extract_features, load_own_share
+from pipeline.train.world import World
 from tests.support.authors import import_random
 from tests.support.colours import COLOURS, colour_of, pretrain, shard_colours, write_images
 from tests.support.command import Virtex
@@ -35,7 +35,6 @@ from tests.support.timm_models import timm_folder
 
 pytestmark = pytest.mark.usefixtures("untracked")
 
-CPU = torch.device("cpu")
 OWN_OBJECTIVE = """
 from pipeline.model.objectives.classification import TokenClassification
 
@@ -100,8 +99,8 @@ def scores(result):
 
 
 def classify(virtex, run, images, labels=tuple(COLOURS), batch_size=4):
-    predictor = load_predictor(folder(virtex, run), labels)
-    return list(predictor.predict(inputs_from_paths(images), batch_size, None))
+    result = api.predict(run, images, labels=labels, batch_size=batch_size, storage=virtex.storage)
+    return result["predictions"]
 
 
 def test_features_are_timms_with_the_backbones_own_preprocessing(virtex, photos, out, tmp_path):
@@ -142,15 +141,29 @@ def test_unreadable_images_are_listed_and_the_rest_keep_their_rows(store, photos
     assert list(out.parent.iterdir()) == [out] and read(out)[0] == names
 
 
-def test_a_folder_gives_each_image_once_and_in_order(photos):
+def test_a_folder_gives_each_image_once_and_in_order(store, photos, out):
     write_images(photos / "a" / "b", {"red": 1})
     (photos / "a" / "loop").symlink_to(photos)
     (photos / "linked").symlink_to(photos / "a" / "b")
     top = [path.name for path in photos.glob("*.png")]
-    inputs = ListedInputs([photos, Image.new("RGB", (9, 9)), photos / "red-1.png"])
-    expected = [*sorted([*top, "a/b/red-0.png", "linked/red-0.png"]), "image-1", "red-1.png"]
-    assert [each.name for each in inputs] == expected
-    assert [each.load().width for each in inputs[-3:]] == [48, 9, 48]
+    given = photos, Image.new("RGB", (9, 9)), photos / "red-1.png"
+    api.embed("plain", given, out=out, storage=store.storage)
+    names, vectors = read(out)
+    inside = [f"{photos}/{name}" for name in sorted([*top, "a/b/red-0.png", "linked/red-0.png"])]
+    assert names == [*inside, "image-1", f"{photos}/red-1.png"]
+    assert np.allclose(vectors[-1], vectors[inside.index(names[-1])], atol=1e-4)
+
+
+def test_embed_takes_the_crop_that_a_task_takes(store, photos, out):
+    noise = np.random.default_rng(0).integers(256, size=(45, 70, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(file := photos / "noise.png")
+    api.embed("plain", file, out=out, storage=store.storage)
+    backbone, world = pipeline.load_backbone("plain", store.storage), World(torch.device("cpu"))
+    config = Config(train=TrainConfig(precision="fp32"))
+    batches = load_own_share([Location.parse(file)], config, world, backbone.preprocessing)
+    vectors = read(out)[1]
+    features = extract_features(backbone.eval(), batches, config, world)
+    assert np.allclose(features, vectors / np.linalg.norm(vectors), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +171,7 @@ def test_a_folder_gives_each_image_once_and_in_order(photos):
     [
         (("embed", "plain", "PHOTOS", "--out", "a.csv"), "End its name with .parquet"),
         (("embed", "plain", "--out", "OUT"), "--data"),
-        (("embed", "plain", "--data", "colours", "--split", "x", "--out", "OUT"), "--split train"),
+        (("embed", "plain", "--data", "colours", "--split", "x", "--out", "OUT"), "--split"),
         (("embed", "plain", "PHOTOS", "--joint", "--out", "OUT"), "contrastive term"),
         (("embed", "joint", "PHOTOS", "--out", "OUT", "--batch-size", 9999), "1 to 1024"),
         (("embed", "joint", "PHOTOS", "--out", "OUT", "model.pixel_std=[1,1,1]"), "no effect"),
@@ -180,15 +193,15 @@ class Shards:
     """Counts the shards that are embedded, and can fail before one of them."""
 
     def __init__(self, monkeypatch):
-        self.embedded, self.fail_at, write = 0, None, Embedder.write
+        self.embedded, self.fail_at, embed = 0, None, Embedder.map
 
-        def counted(*arguments):
+        def counted(*arguments, **keywords):
             if self.embedded == self.fail_at:
                 raise KeyboardInterrupt
             self.embedded += 1
-            write(*arguments)
+            return embed(*arguments, **keywords)
 
-        monkeypatch.setattr(Embedder, "write", counted)
+        monkeypatch.setattr(Embedder, "map", counted)
 
     def count(self, virtex, *arguments, fail_at=None):
         self.embedded, self.fail_at = 0, fail_at
@@ -291,26 +304,24 @@ def test_a_label_does_not_depend_on_the_other_images(store, photos, run):
     files = sorted(photos.iterdir())
     files[1].write_bytes(b"broken")
     together = classify(store, run, files)
-    assert isinstance(together[1], str)
-    for position in (0, 2, 8):
-        assert classify(store, run, [files[position]]) == [
-            together[position] | {"score": pytest.approx(together[position]["score"], 1e-4)}
+    assert [row["image"] for row in together] == [str(file) for file in files if file != files[1]]
+    for row in together[0], together[1], together[-1]:
+        assert classify(store, run, [row["image"]]) == [
+            row | {"score": pytest.approx(row["score"], 1e-4)}
         ]
 
 
-def test_a_captioner_does_not_favour_the_common_label(store):
-    predictor = load_predictor(folder(store, "plain"), list(COLOURS))
-    matcher = predictor._matcher
-    blank = matcher.blank_features()
-    likelihoods = matcher.scorer(list(map(matcher.query, COLOURS)))(*blank)
-    assert likelihoods.max() - likelihoods.min() > 0.5
-    matcher.model.backbone.grid_and_pooled = lambda _: blank
-    assert predictor.probabilities(torch.zeros(1, 32, 32, 3))[0].tolist() == pytest.approx(
-        [1 / 3] * 3
+def test_a_captioner_does_not_favour_the_common_label(store, photos, monkeypatch):
+    compute, image = ResNet.grid_and_pooled, photos / "red-0.png"
+    monkeypatch.setattr(  # a backbone that sees nothing
+        ResNet, "grid_and_pooled", lambda *given: tuple(map(torch.zeros_like, compute(*given)))
     )
+    found = (api.search("plain", text, image, storage=store.storage) for text in COLOURS)
+    assert np.ptp([each["matches"][0]["score"] for each in found]) > 0.5
+    assert classify(store, "plain", [image])[0]["score"] == pytest.approx(1 / 3)
 
 
-def test_unknown_words_are_named_and_letter_case_is_not_unknown(store, photos, caplog, monkeypatch):
+def test_unknown_words_are_named_and_letter_case_is_not_unknown(store, photos):
     finished = store("search", "joint", "a red pillow, 猫", photos, "--json")
     assert finished.json["unknown_words"] == ["pillow,", "猫"]
     assert 'does not know "pillow,", "猫"' in finished.err
@@ -320,10 +331,8 @@ def test_unknown_words_are_named_and_letter_case_is_not_unknown(store, photos, c
     assert 'Did you mean "paint"' in store("search", "joint", "pain", photos).err
     assert "is cut to" in store("search", "joint", "red " * 40, photos).err
 
-    monkeypatch.setattr(logging.getLogger("pipeline"), "handlers", [caplog.handler])
-    classify(store, "joint", [photos], ["red", "pillow"])
-    assert '"pillow"' in caplog.text
-    for labels, message in ((["red", "Red"], "are the same"), (["red"], "at least two")):
+    assert '"pillow"' in store("predict", "joint", photos, "--labels", "red", "pillow").err
+    for labels, message in ((["red", "Red"], "are the same"), (["red", "red"], "fewer than two")):
         with pytest.raises(UsageError, match=message):
             classify(store, "joint", [photos], labels)
 
@@ -342,8 +351,7 @@ def test_a_joint_file_is_searched_without_the_images(store, photos, out):
 def test_the_head_gets_its_trained_backbone_and_embed_the_chosen_one(store, photos, out):
     run = folder(store, "kept")
     shutil.copytree(folder(store, "joint").location.path, run.location.path)
-    start = load_matcher(folder(store, "plain"), CPU).model.backbone
-    save_backbone(start.state_dict(), start.spec, run.backbone)
+    shutil.copy(folder(store, "plain").backbone.path, run.backbone.path)
 
     def embedded(name, *flags):
         assert store("embed", name, photos, "--out", out, *flags).status == 0

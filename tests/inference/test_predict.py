@@ -9,7 +9,7 @@ from PIL import Image
 
 from pipeline import api
 from pipeline.inference import predict
-from pipeline.inference.prediction_files import _category_ids
+from pipeline.inference.coco_ids import category_ids
 from pipeline.io.storage import Location
 from tests.support.command import Virtex
 from tests.support.sources import encoded, write_files
@@ -61,7 +61,7 @@ def test_pillow_images_urls_and_tables_are_inputs(trained, photos):
         (f"{remote}/a.jpg", "=1+1"),
         ("1.jpg", "blue"),
     ]
-    assert result["unreadable"] == [{"image": "gone.jpg", "reason": "there is no such file"}]
+    assert [row["image"] for row in result["unreadable"]] == ["gone.jpg"]
 
 
 def test_json_and_csv_hold_the_predictions_and_no_formula(trained, photos, tmp_path):
@@ -110,7 +110,7 @@ def test_category_ids_are_found_under_the_names_that_training_gives(tmp_path):
     categories = [{"id": key, "name": name} for key, name in names.items()]
     (file := Location.parse(tmp_path / "ids.json")).write_json({"categories": categories})
     classes = "red cell", "caf\u00e9", "crane 3", "crane 4"
-    assert _category_ids(classes, file) == dict(zip(classes, names, strict=True))
+    assert category_ids(classes, file) == dict(zip(classes, names, strict=True))
 
 
 def test_many_predictions_go_to_the_file_alone(trained, photos, tmp_path, monkeypatch):

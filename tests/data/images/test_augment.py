@@ -8,7 +8,6 @@ from pipeline.config import DataConfig
 from pipeline.data.images.augment import (
     View,
     apply_jitter,
-    centre_view,
     draw_jitter,
     network_input,
     random_box,
@@ -16,6 +15,7 @@ from pipeline.data.images.augment import (
     stack_views,
     swap_sides,
 )
+from pipeline.data.images.preprocessing import Preprocessing
 
 
 @pytest.mark.parametrize(
@@ -57,12 +57,11 @@ def test_a_random_view_is_pillows_resized_crop(size):
     assert np.abs(ours.astype(int) - theirs).max() <= 1
 
 
-def test_the_centre_crop_is_torchvisions():
-    x, y = np.meshgrid(np.arange(768), np.arange(512))
-    image = Image.fromarray(np.stack([x // 3, y // 2, x * y // 1600], axis=-1).astype(np.uint8))
-    theirs = np.asarray(reference.center_crop(reference.resize(image, 256), 224))
-    ours = centre_view(image, DataConfig(eval_crop=0.875)).pixels
-    assert np.abs(ours.astype(int) - theirs).max() <= 1
+def test_a_very_thin_image_is_cropped_without_resizing_all_of_it():
+    pixels = np.zeros((2, 200_000, 3), np.uint8)
+    pixels[:, 99_990:100_010] = 200
+    crop = Preprocessing().centre_crop(Image.fromarray(pixels))
+    assert crop.shape == (224, 224, 3) and (crop == 200).all()
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -90,8 +89,8 @@ def test_an_unjittered_view_is_only_normalised(jitter):
 
 @pytest.mark.parametrize("shape", [(331, 250), (250, 333), (64, 64), (40, 1000)])
 @pytest.mark.parametrize("share", [0.875, 0.95, 1.0])
-def test_a_crop_of_whole_pixels_is_torchvisions(shape, share):
+def test_the_centre_crop_is_torchvisions(shape, share):
     pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
-    image, data = Image.fromarray(pixels), DataConfig(image_size=56, eval_crop=share)
+    image = Image.fromarray(pixels)
     theirs = reference.center_crop(reference.resize(image, int(56 / share)), 56)
-    assert np.array_equal(centre_view(image, data, whole_pixels=True).pixels, theirs)
+    assert np.array_equal(Preprocessing(56, share).centre_crop(image), theirs)

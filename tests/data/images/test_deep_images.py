@@ -1,16 +1,17 @@
 """Images of more than 8 bits, unusual TIFF layouts, and the range that scales them."""
 
+import io
 import struct
 import zlib
 
 import imagecodecs
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from pipeline.data.images import decoding as images
 from pipeline.data.images.decoding import BadImageError, decode, encode_for_shard, undeclared_span
-from pipeline.data.images.value_range import AS_IN_0_1, choose_range, estimate_range
+from pipeline.data.images.value_range import choose_range, estimate_range
 from tests.support.sources import RAMP, assert_ramp, deep_ramp, encoded, tiff
 
 TWELVE = (4095 * RAMP).round().astype("uint16")
@@ -173,11 +174,10 @@ def test_the_real_micrograph_is_not_black(real_data):
     content = (real_data("microscopy") / "speckles.tif").read_bytes()
     pixels = np.asarray(decode(content))
     assert (pixels.min(), pixels.max()) == (39, 255)  # 628 to 4095, the top that it declares
-    assert np.asarray(decode(content, AS_IN_0_1)).max() < 16
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM"])
-def test_8_bit_images_decode_as_in_the_first_release(kind):
+def test_8_bit_images_decode_as_pillow_shows_them_on_white(kind):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 14, 4), "uint8"))
     compared = 0
     for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK"):
@@ -188,7 +188,12 @@ def test_8_bit_images_decode_as_in_the_first_release(kind):
             except (OSError, ValueError):  # the format lacks this mode
                 continue
             for upright in (True, False):
-                now, then = (decode(content, each, upright=upright) for each in (None, AS_IN_0_1))
-                assert (now.size, now.tobytes()) == (then.size, then.tobytes())
+                expected = Image.open(io.BytesIO(content))
+                expected.load()
+                if upright:
+                    expected = ImageOps.exif_transpose(expected)
+                white = Image.new("RGBA", expected.size, "white")
+                expected = Image.alpha_composite(white, expected.convert("RGBA")).convert("RGB")
+                assert np.array_equal(decode(content, upright=upright), expected)
                 compared += 1
     assert compared >= 72

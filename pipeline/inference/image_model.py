@@ -1,0 +1,111 @@
+"""`ImageModel`: a loaded model with its preprocessing, which gives one output for each image."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+
+from pipeline.data.image_set import Sample
+from pipeline.data.images.decoding import BadImageError
+from pipeline.data.images.preprocessing import Preprocessing
+from pipeline.data.images.value_range import SAMPLED_IMAGES
+from pipeline.errors import PipelineError, UsageError
+from pipeline.inference.map_images import image_batches, map_images, stack_pixels
+from pipeline.train.loader import Batch
+from pipeline.train.world import World
+
+Output = TypeVar("Output")
+
+Unreadable = list[dict[str, str]]
+"""The `image` and the `reason` of each image that was left out."""
+
+
+class ImageModel(ABC, Generic[Output]):
+    """A model on its device and in eval mode. It keeps nothing from one call to the next."""
+
+    preprocessing: Preprocessing
+    world: World
+    precision: str = "fp32"
+    """A value of `train.precision`."""
+
+    def prepare(self, image: Image.Image) -> Any:
+        """Returns what the model takes of a decoded image. This runs in the loaders."""
+        return self.preprocessing.centre_crop(image)
+
+    def collate(self, prepared: list[Any]) -> Batch:
+        """Joins prepared images into a batch."""
+        return stack_pixels(prepared)
+
+    @abstractmethod
+    def predict(self, batch: Batch) -> Sequence[Output]:
+        """Returns the output for each image of a batch that is on the device."""
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        """Returns a model that shares these weights, and prepares its images in another way."""
+        other = copy.copy(self)
+        other.preprocessing = preprocessing
+        return other
+
+    def fitted_to(
+        self,
+        images: Sequence[Sample],
+        value_range: Sequence[float] | None = None,
+        setting: str = "--value-range LOW HIGH",
+    ) -> Self:
+        """Returns the model with the user's value range, or its own, or else an estimate."""
+        given = self.preprocessing.with_range(value_range, setting)
+        return self.with_preprocessing(given.fitted_to(_sample_files(images), "the input", setting))
+
+    def map(
+        self,
+        images: Sequence[Sample],
+        batch_size: int,
+        unreadable: Unreadable,
+        *,
+        progress: str | None = None,
+        workers: int | None = None,
+    ) -> Iterator[tuple[int, Output]]:
+        """Yields the position and the output of each readable image in this rank's share.
+
+        At the end, the others are added to `unreadable`.
+        """
+        reasons: dict[int, str] = {}
+        batches = image_batches(
+            images,
+            lambda image: self.prepare(self.preprocessing.decode(image.read())),
+            batch_size,
+            self.world,
+            workers=workers,
+            collate=self.collate,
+            progress=progress,
+            unreadable=reasons,
+        )
+        try:
+            for batch, outputs in map_images(self.predict, batches, self.world, self.precision):
+                yield from zip(batch["positions"], outputs, strict=True)
+        except torch.OutOfMemoryError as error:
+            raise PipelineError(
+                f"The GPU ran out of memory with a batch of {batch_size}. Lower --batch-size."
+            ) from error
+        unreadable += ({"image": images[n].path, "reason": why} for n, why in reasons.items())
+
+
+def _sample_files(images: Sequence[Sample]) -> Iterator[bytes | Image.Image]:
+    """Yields an even sample of the images that may have more than 8 bits."""
+    is_jpeg = (each.source.lower().endswith((".jpg", ".jpeg")) for each in images)
+    candidates = np.flatnonzero(~np.fromiter(is_jpeg, bool))
+    for position in candidates[:: math.ceil(len(candidates) / SAMPLED_IMAGES) or 1].tolist():
+        with suppress(BadImageError):  # it is reported when its turn comes
+            yield images[position].read()
+
+
+def require_readable(count: int) -> None:
+    """Raises UsageError if the number of images that could be read is 0."""
+    if not count:
+        raise UsageError("No image could be read, for the reasons above. Fix or replace them.")
