@@ -1,8 +1,10 @@
 """Runs `virtex pretrain` as a Ray job: ray job submit -- python jobs/pretrain.py ARGUMENTS."""
 
+import os
 import sys
 
 from pipeline.cli import main
 
 if __name__ == "__main__":
+    os.environ["RAY_ADDRESS"] = os.environ.get("RAY_ADDRESS") or "local"  # always on Ray
     sys.exit(main(["pretrain", *sys.argv[1:]]))

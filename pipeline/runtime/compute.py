@@ -1,19 +1,21 @@
-"""The `Compute` interface, which says where work runs, and its implementation for `--local`."""
+"""The `Compute` interface, which says where work runs, and its implementation in this process."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from pipeline.config import Config
 from pipeline.errors import UsageError, WorkerLostError
 from pipeline.io.storage import Location
+from pipeline.stopping import signals
 from pipeline.stopping.hangs import watchdog
 
 if TYPE_CHECKING:  # some import torch, which sharding does not need
-    from pipeline.data.content import Workers
     from pipeline.data.workload import Workload
     from pipeline.train.task import Outcome
     from pipeline.train.world import World
@@ -38,6 +40,8 @@ class Placement:
     """The fraction of the cluster that the workers take."""
     task: str | None = None
     """The task that the number of workers was chosen for."""
+    local: bool = False
+    """True if the one worker is the command's own process."""
 
 
 class ResizeError(Exception):
@@ -67,7 +71,10 @@ def allowed_worker_counts(config: Config) -> range | None:
 
 
 class Compute(Protocol):
-    """A place to run work: this process (`LocalCompute`) or a Ray cluster (`RayCompute`)."""
+    """A place to run work: this process, or Ray. `cluster.compute.choose_compute` picks one."""
+
+    def is_parallel(self) -> bool:
+        """True if several runs can train side by side."""
 
     def require_shared(self, storage: Location, *inputs: Location) -> None:
         """Raises UsageError if some node cannot read the storage or one of the inputs."""
@@ -80,7 +87,7 @@ class Compute(Protocol):
     ) -> Iterable[Done]:
         """Returns `function(item)` for each item, in any order. `gpu` gives each a GPU."""
 
-    def suited_to(self, workload: Workload) -> Workers:
+    def suited_to(self, workload: Workload) -> Compute:
         """Returns the quickest workers for reading these images, which may be this process."""
 
     def place(self, config: Config, task: str | None = None) -> Placement:
@@ -101,8 +108,16 @@ class Compute(Protocol):
         """Starts a stage of a study, and returns its future. Its driver reserves no resources."""
 
 
+@dataclass(frozen=True)
 class LocalCompute:
-    """Runs all work in this process, one thing after another."""
+    """Runs all work in this process."""
+
+    threads: int = 1
+    """The number of items that `map` works on at once."""
+
+    def is_parallel(self) -> bool:
+        """False: runs take turns in this process."""
+        return False
 
     def require_shared(self, storage: Location, *inputs: Location) -> None:
         """Does nothing: a local run has no other node to check."""
@@ -113,10 +128,12 @@ class LocalCompute:
     def map(
         self, function: Callable[[Item], Done], items: Iterable[Item], *, gpu: bool = False
     ) -> Iterable[Done]:
-        """Applies the function to each item in turn."""
-        return map(function, items)
+        """Applies the function to each item, and yields the results as they come."""
+        if self.threads == 1:
+            return map(function, items)
+        return _map_on_threads(function, items, self.threads)
 
-    def suited_to(self, workload: Workload) -> Workers:
+    def suited_to(self, workload: Workload) -> Compute:
         """Returns this process, whatever the workload."""
         return self
 
@@ -129,14 +146,18 @@ class LocalCompute:
             )
         import torch
 
-        return Placement(1, torch.cuda.is_available())
+        return Placement(1, torch.cuda.is_available(), task=task, local=True)
 
     def train(
         self, work: Callable[[World], Outcome], placement: Placement, config: Config
     ) -> Outcome:
         """Calls the worker function in this process, and watches it for hangs."""
+        import torch
+
         from pipeline.train.world import World
 
+        if placement.cpus and not placement.gpu:
+            torch.set_num_threads(placement.cpus)
         try:
             with watchdog(config.cluster.timeout_seconds):
                 return work(World.single_process())
@@ -151,6 +172,43 @@ class LocalCompute:
         future: Future[Done] = Future()
         future.set_result(stage(self))
         return future
+
+
+def _map_on_threads(
+    function: Callable[[Item], Done], items: Iterable[Item], threads: int
+) -> Iterator[Done]:
+    """Yields `function(item)` for each item, in any order.
+
+    After an error or a stop it interrupts the other calls, so that none writes any later.
+    """
+    lock, busy, ended = threading.Lock(), set[threading.Thread](), threading.Event()
+
+    def call(item: Item) -> Done:
+        with lock:
+            if ended.is_set():
+                raise KeyboardInterrupt
+            busy.add(threading.current_thread())
+        try:
+            return function(item)
+        finally:
+            with lock:
+                busy.discard(threading.current_thread())
+
+    unsent, running = iter(items), set[Future[Done]]()
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            while True:
+                for item in islice(unsent, threads - len(running)):
+                    running.add(pool.submit(call, item))
+                if not running:
+                    return
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (each.result() for each in done)
+        finally:
+            with lock:
+                ended.set()
+                for thread in busy:
+                    signals.raise_in_thread(thread, KeyboardInterrupt())
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from pipeline.errors import without_secrets
@@ -29,6 +29,10 @@ T = TypeVar("T")
 
 _LIBRARY_LOGGERS = ("ray", "ray.tune", "ray.train", "mlflow", "alembic", "lvis")
 """The loggers whose levels this package sets."""
+
+WANTED_FILES = 65_536
+FILES_PER_LOADER = 32
+"""A generous bound on the trainer's pipes and batch files for each loader process."""
 
 _owns_process = False
 
@@ -52,12 +56,6 @@ def own_process() -> Iterator[None]:
         yield
     finally:
         _owns_process = earlier
-
-
-def resume_garbage_collection() -> None:
-    """Turns the garbage collector on after a worker's imports. It then skips what they made."""
-    gc.freeze()
-    gc.enable()
 
 
 def owns_process() -> bool:
@@ -147,6 +145,32 @@ def temporary_home(folder: str) -> Iterator[None]:
             os.environ.update({"HOME": earlier} if earlier is not None else {})
 
 
+@contextmanager
+def raised_file_limit(loader_processes: int) -> Iterator[None]:
+    """Raises the soft limit of open files during the block. Warns if it may still be too low."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = _at_most_wanted(soft)
+    if limit < _at_most_wanted(hard):
+        with suppress(ValueError, OSError):  # macOS has a lower limit than the one it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (_at_most_wanted(hard), hard))
+            limit = _at_most_wanted(hard)
+    if limit < min(loader_processes * FILES_PER_LOADER, WANTED_FILES):
+        log.warning(
+            "This process may open only %d files, and %d loader processes may need more. Raise "
+            "the hard limit (ulimit -Hn) to %d, or set data.loader_workers=%d.",
+            *(limit, loader_processes, WANTED_FILES, limit // FILES_PER_LOADER),
+        )
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def _at_most_wanted(limit: int) -> int:
+    """Returns a limit, capped at the number of files that is wanted."""
+    return WANTED_FILES if limit == resource.RLIM_INFINITY else min(limit, WANTED_FILES)
+
+
 def _save_interpreter(undo: ExitStack) -> None:
     """Adds to `undo` the restoring of the environment, hooks, limits, warnings and `random`."""
     undo.callback(_restore_environment, dict(os.environ))
@@ -155,8 +179,8 @@ def _save_interpreter(undo: ExitStack) -> None:
     undo.callback(resource.setrlimit, files, resource.getrlimit(files))
     undo.callback(random.setstate, random.getstate())
     undo.enter_context(warnings.catch_warnings())
-    undo.callback(_restore_child_handler, signal.getsignal(signal.SIGCHLD))
-    undo.callback(_restore_handler, signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))  # Tune's
+    for number in (signal.SIGCHLD, signal.SIGUSR1):  # torch's DataLoader and Tune handle these
+        undo.callback(_restore_handler, number, signal.getsignal(number))
     if not faulthandler.is_enabled():  # starting Ray enables it
         undo.callback(faulthandler.disable)
 
@@ -168,19 +192,10 @@ def _restore_environment(saved: dict[str, str]) -> None:
     os.environ.update(saved)
 
 
-def _restore_handler(number: int, saved: Any) -> bool:
-    """Puts a signal's saved handler back. True if a library had replaced it."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if replaced := in_main_thread and signal.getsignal(number) != saved:
+def _restore_handler(number: int, saved: Any) -> None:
+    """Puts a signal's saved handler back, if a library has replaced it."""
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != saved:
         signal.signal(number, saved or signal.SIG_DFL)
-    return replaced
-
-
-def _restore_child_handler(saved: Any) -> None:
-    """Removes the SIGCHLD handler of torch's DataLoader, and lets torch install it again later."""
-    torch_signals = sys.modules.get("torch.utils.data._utils.signal_handling")
-    if _restore_handler(signal.SIGCHLD, saved) and torch_signals:
-        vars(torch_signals)["_SIGCHLD_handler_set"] = False
 
 
 def _save_logging(undo: ExitStack) -> None:

@@ -9,12 +9,12 @@ import time
 import psutil
 import pytest
 import torch
+from pipeline.stopping.lost_head import watching_head
 
 from pipeline.errors import PipelineError
 from pipeline.runtime.limits import raised_file_limit
 from pipeline.runtime.network import GLOO_INTERFACE, bind_gloo_to
 from pipeline.runtime.process import preserve_process_state
-from pipeline.stopping.lost_head import watching_head
 from pipeline.stopping.signals import handle_signals
 from tests.support.command import Started
 from tests.support.tiny import execute_tiny, tiny_batch, tiny_config

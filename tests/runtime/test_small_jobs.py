@@ -6,13 +6,13 @@ import threading
 import time
 
 import pytest
+from pipeline.runtime.threads import ThreadWorkers
 
 from pipeline.data.workload import Workload
 from pipeline.io.storage import Location
 from pipeline.runtime import threads
 from pipeline.runtime.ray import tasks
 from pipeline.runtime.ray.compute import RayCompute
-from pipeline.runtime.threads import ThreadWorkers
 from tests.support.command import Started
 from tests.support.sources import pairs, write_files, write_tar
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from pipeline.runtime.ray.worker_launcher import plain_variables
 
 from benchmarks.host.__main__ import main as host_benchmark
-from pipeline.runtime.ray.worker_launcher import plain_variables
 from tests.support.command import Started
 from tests.support.runs import RUN, descendants
 

@@ -1,9 +1,11 @@
-"""Runs functions as Ray tasks, for `RayCompute`."""
+"""Runs functions, and the drivers of a study's stages, as Ray tasks."""
 
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,22 +13,28 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from pipeline.cluster.coordinator import (
+    Coordinator,
+    forward_stop_to_stages,
+    job_coordinator,
+    stoppable_stage,
+)
 from pipeline.errors import PipelineError, UsageError, disk_full_errors
+from pipeline.io import filesystems
+from pipeline.io.progress import log_to_stderr
 from pipeline.io.storage import Location, access_errors
+from pipeline.runtime import process
 from pipeline.runtime.compute import Done, Item
-from pipeline.runtime.process import release_after_job
-from pipeline.runtime.ray.connection import EMBEDDED, connect
-from pipeline.runtime.ray.coordinator_actor import stage_context
+from pipeline.tracking import client
 
 TASKS_IN_FLIGHT = 256
 SECONDS_TO_CANCEL = 20
 
+_FORWARDED_VARIABLES = ("VIRTEX_", *filesystems.ENVIRONMENT_PREFIXES, *client.ENVIRONMENT_PREFIXES)
+
 
 def require_shared(storage: Location, *inputs: Location) -> None:
     """Raises UsageError if a node cannot see the storage or an input."""
-    connect()
-    if EMBEDDED in os.environ:
-        return
     token = storage / f".node-check-{uuid.uuid4().hex}"
     token.write_bytes(b"")
     try:
@@ -37,12 +45,9 @@ def require_shared(storage: Location, *inputs: Location) -> None:
 
 def check_nodes(check: Callable[[str], None]) -> None:
     """Calls `check(node_name)` as a Ray task on each node that takes workers."""
-    connect()
     working = [n for n in ray.nodes() if n["Alive"] and {"CPU", "GPU"} & set(n["Resources"])]
     checks = [
-        _task_on_node(node["NodeID"], _call_with_disk_errors).remote(
-            check, node["NodeManagerHostname"]
-        )
+        on_node(node["NodeID"], _call_with_disk_errors).remote(check, node["NodeManagerHostname"])
         for node in working
     ]
     for pending in checks:
@@ -53,11 +58,10 @@ def map_items(
     function: Callable[[Item], Done], items: Iterable[Item], *, gpu: bool
 ) -> Iterator[Done]:
     """Applies the function to each item as a Ray task, and yields the results as they come."""
-    connect()
     resources = {"num_cpus": 0, "num_gpus": 1} if gpu else {"num_cpus": 1}
     task = ray.remote(**resources, scheduling_strategy="DEFAULT")(_call_with_disk_errors)
     unsent, running = iter(items), list[Any]()
-    release_after_job(_cancel, running)
+    process.release_after_job(_cancel, running)
     while True:
         for item in islice(unsent, TASKS_IN_FLIGHT - len(running)):
             running.append(task.remote(function, item))
@@ -67,18 +71,45 @@ def map_items(
         yield _task_result(done)
 
 
+@dataclass(frozen=True)
+class StageContext:
+    """What the driver of a stage or a trial inherits from the command's process."""
+
+    coordinator: Coordinator
+    environment: dict[str, str]
+    """Holds credentials, so it is not sent as a runtime_env, which the dashboard shows."""
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        """Wraps a stage in a Ray worker process, and leaves nothing behind for its next task."""
+        with process.preserve_process_state(), process.exclusive_job():
+            os.environ.update(self.environment)
+            process.job_cleanup().enter_context(filesystems.options_from_environment())
+            log_to_stderr()
+            with stoppable_stage(self.coordinator):
+                yield
+
+
+@process.once_per_job
+def stage_context() -> StageContext:
+    """Returns the context for this job's stages. From now on, a stop is passed on to them."""
+    coordinator = job_coordinator()
+    process.job_cleanup().enter_context(forward_stop_to_stages(coordinator))
+    names = (name for name in os.environ if name.startswith(_FORWARDED_VARIABLES))
+    return StageContext(coordinator, {name: os.environ[name] for name in names})
+
+
 def submit(stage: Callable[[], Done]) -> Future[Done]:
     """Starts the stage's driver as a Ray task on this node."""
-    connect()
     context = stage_context()
 
     def stage_driver() -> Done:
         with context.activate():
             return stage()
 
-    task = _task_on_node(ray.get_runtime_context().get_node_id(), stage_driver)
+    task = on_node(ray.get_runtime_context().get_node_id(), stage_driver)
     running = task.options(max_retries=0).remote()
-    release_after_job(_cancel, [running])
+    process.release_after_job(_cancel, [running])
     future: Future[Done] = running.future()
     return future
 
@@ -91,8 +122,8 @@ def _cancel(tasks: list[Any]) -> None:
         ray.wait(tasks, num_returns=len(tasks), timeout=SECONDS_TO_CANCEL)
 
 
-def _task_on_node(node_id: str, function: Callable[..., Any]) -> Any:
-    """Returns `function` as a Ray task that runs on this node and reserves no resources."""
+def on_node(node_id: str, function: Callable[..., Any]) -> Any:
+    """Returns a function as a task, or a class as an actor, that runs on this node for free."""
     strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
     return ray.remote(num_cpus=0, scheduling_strategy=strategy)(function)
 

@@ -1,8 +1,9 @@
-"""Runs one group of workers through Ray Train."""
+"""Runs one group of workers through Ray Train's `TorchTrainer`."""
 
 import logging
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
@@ -10,21 +11,23 @@ from typing import Any
 import ray
 import ray.train
 import torch
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from pipeline.errors import PipelineError, WorkerLostError
-from pipeline.io.progress import log_to_stderr
-from pipeline.runtime.compute import Placement, ResizeError
-from pipeline.runtime.process import own_process, release_after_job, resume_garbage_collection
-from pipeline.runtime.ray.coordinator_actor import job_coordinator
-from pipeline.runtime.ray.placement import ElasticPlacement, worker_resources
-from pipeline.runtime.ray.trainer import ProcessGroupConfig, Trainer
-from pipeline.stopping import signals
-from pipeline.stopping.coordinator import (
+from pipeline.cluster.coordinator import (
     SECONDS_TO_START,
-    start_heartbeats,
+    job_coordinator,
+    join_group,
     supervise,
     worker_group,
 )
+from pipeline.cluster.network import bind_gloo_to
+from pipeline.cluster.placement import ElasticPlacement
+from pipeline.errors import PipelineError, WorkerLostError
+from pipeline.io.progress import log_to_stderr
+from pipeline.runtime.compute import Placement, ResizeError
+from pipeline.runtime.process import own_process, release_after_job
+from pipeline.runtime.sizing import worker_resources
+from pipeline.stopping import signals
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
 
@@ -44,7 +47,7 @@ def run_workers(work: Callable[[World], Outcome], elastic: ElasticPlacement) -> 
     fitting: Future[Any] = Future()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
-            with worker_group(coordinator, _end_worker) as group, signals.delay_stop():
+            with worker_group(coordinator) as group, signals.delay_stop():
                 _call_in_thread(_build_trainer(work, elastic, group, scratch).fit, fitting)
                 # Ray must not be shut down under a thread that is still using it.
                 release_after_job(wait, [fitting], 2 * SECONDS_TO_RELEASE)
@@ -54,7 +57,7 @@ def run_workers(work: Callable[[World], Outcome], elastic: ElasticPlacement) -> 
             raise
     signals.raise_if_stop_requested()
     try:
-        outcome: Outcome = ray.cloudpickle.loads(fitting.result().return_value)
+        outcome: Outcome = fitting.result().return_value
     except ray.train.TrainingFailedError as error:
         raise _translate_failure(error, elastic) from None
     except ray.exceptions.RayActorError as error:
@@ -62,49 +65,41 @@ def run_workers(work: Callable[[World], Outcome], elastic: ElasticPlacement) -> 
     return outcome
 
 
-def _end_worker(handle: bytes) -> None:
-    """Kills a worker's actor, and gives its placement group back.
-
-    Ray Train can leave the group reserved, as when memory runs out or its controller dies. A
-    restart would then wait for it without end.
-    """
-    actor, reservation = ray.cloudpickle.loads(handle)
-    ray.kill(actor)
-    ray.util.remove_placement_group(reservation)
-
-
 def _build_trainer(
     work: Callable[[World], Outcome], elastic: ElasticPlacement, group: str, scratch: str
-) -> Trainer:
+) -> TorchTrainer:
     """Returns a trainer whose workers send heartbeats and run `work`. It never restarts them."""
     placement, timeout = elastic.placement, elastic.config.cluster.timeout_seconds
     coordinator = job_coordinator()
 
-    def on_worker() -> bytes:
-        from ray.train.torch import get_device  # slow to import, and not needed on the driver
-
-        resume_garbage_collection()
+    def on_worker() -> Outcome:
         log_to_stderr()
         logging.root.setLevel(logging.WARNING)  # Ray Train would show every library's INFO lines
         if placement.cpus and not placement.gpu:
             torch.set_num_threads(placement.cpus)
         context, node = ray.train.get_context(), ray.get_runtime_context().get_node_id()
-        handle = ray.get_runtime_context().current_actor, ray.util.get_current_placement_group()
-        # As bytes, or the coordinator would import Ray Train to read it, while this worker waits.
-        coordinator.add_worker(group, ray.cloudpickle.dumps(handle), node)
-        start_heartbeats(coordinator, group, timeout, is_rank_zero=not context.get_world_rank())
-        world = World.from_process_group(get_device(), context.get_local_world_size(), node[:12])
+        join_group(coordinator, group, timeout, is_rank_zero=not context.get_world_rank())
+        bind_gloo_to(ray.util.get_node_ip_address())  # the user's own Ray has no setup hook
         try:
+            world = World.from_process_group(
+                get_device(), context.get_local_world_size(), node[:12]
+            )
             with own_process():
-                # As bytes, or Ray Train's controller would import torch to read it.
-                return bytes(ray.cloudpickle.dumps(work(world)))
+                return work(world)
         except KeyboardInterrupt:  # it has saved, and the driver ends all workers together
             threading.Event().wait()
             raise
+        except PipelineError:
+            raise
+        except Exception:
+            raise WorkerLostError(traceback.format_exc()) from None
 
-    return Trainer(
+    no_restarts = {"max_failures": 0, "controller_failure_limit": 0}
+    if hasattr(ray.train.FailureConfig, "max_preemption_failures"):  # Ray 2.56 lacks it
+        no_restarts["max_preemption_failures"] = 0
+    return TorchTrainer(
         on_worker,
-        backend_config=ProcessGroupConfig(placement.gpu, timeout + SECONDS_TO_START),
+        torch_config=TorchConfig(timeout_s=timeout + SECONDS_TO_START),
         scaling_config=ray.train.ScalingConfig(
             num_workers=placement.workers,
             use_gpu=placement.gpu,
@@ -113,9 +108,7 @@ def _build_trainer(
         ),
         run_config=ray.train.RunConfig(
             storage_path=scratch,  # our checkpoints and restarts are the only ones
-            failure_config=ray.train.FailureConfig(
-                max_failures=0, controller_failure_limit=0, max_preemption_failures=0
-            ),
+            failure_config=ray.train.FailureConfig(**no_restarts),
             logging_config=ray.train.LoggingConfig(log_level="CRITICAL"),
         ),
     )
@@ -163,15 +156,15 @@ def _call_in_thread(function: Callable[[], Any], future: Future[Any]) -> None:
 def _translate_failure(error: Exception, elastic: ElasticPlacement) -> Exception:
     """Returns the exception to raise for a failure of Ray Train.
 
-    A worker's PipelineError comes first, because it explains the others' broken connections.
+    A worker's PipelineError or its death explains the others' broken connections, so it counts.
     """
-    failures = list(getattr(error, "worker_failures", {}).values())
+    if isinstance(error, ray.train.ControllerError):
+        # If another job has just taken the resources, wait for them again.
+        return WorkerLostError(str(error)) if elastic.fits_now() else ResizeError(elastic.placement)
+    failures: list[Exception] = list(getattr(error, "worker_failures", {}).values())
     for failure in failures:
         if isinstance(failure, PipelineError):
             return failure
-    if "StartupTimeout" in type(getattr(error, "controller_failure", None)).__name__:
-        return ResizeError(elastic.placement)  # its resources were just taken: wait again
-    for failure in failures:
-        if isinstance(getattr(failure, "health_check_failure", None), ray.exceptions.RayError):
-            return WorkerLostError(f"{error}\nIts process or its node died.")
-    return WorkerLostError(str(error))
+    if failures and all(isinstance(failure, WorkerLostError) for failure in failures):
+        return failures[0]
+    return WorkerLostError(f"{error}\nIts process or its node died.")

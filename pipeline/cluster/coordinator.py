@@ -1,8 +1,7 @@
 """Stopping and hang detection across processes.
 
-One `Coordinator` serves all drivers and workers of a command. Workers send it heartbeats and
-learn from it that they should stop, without touching storage. This module does not know how the
-calls travel: on Ray, the coordinator is an actor.
+One `Coordinator`, a Ray actor, serves all drivers and workers of a command. Workers send it
+heartbeats and learn from it that they should stop, without touching storage.
 """
 
 import os
@@ -12,9 +11,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import PipelineError
+from pipeline.runtime import process
 from pipeline.stopping import signals
 from pipeline.stopping.hangs import ProgressMonitor, hang_error
 
@@ -26,6 +30,12 @@ SECONDS_TO_START = 600
 """Added to `cluster.timeout_seconds` while workers start, for imports and runtime environments."""
 
 _THIS_DRIVER = uuid.uuid4().hex
+_TIMEOUTS = {"close_group": 10, "stop_all": 10}
+"""In seconds, for the calls that must not hold up a command that is ending."""
+_LOST = (
+    "A process of Ray died on the driver's node, perhaps for lack of memory. Repeat the command "
+    "to resume."
+)
 
 
 class CoordinatorLostError(PipelineError):
@@ -63,26 +73,23 @@ class Coordinator:
     def __init__(self) -> None:
         self._stopping = False
         self._statuses: dict[str, WorkerStatus] = {}
-        self._workers: dict[str, list[Any]] = {}
-        self._nodes: dict[str, list[str]] = {}
+        self._workers: dict[str, dict[bytes, str]] = {}
         self._drivers: set[str] = set()
 
     def open_group(self, group: str, driver: str) -> None:
         """Registers a new worker group and the driver that supervises it."""
-        self._statuses[group], self._workers[group] = WorkerStatus(), []
-        self._nodes[group] = []
+        self._statuses[group], self._workers[group] = WorkerStatus(), {}
         self._drivers.add(driver)
 
-    def add_worker(self, group: str, worker: Any, node: str = "") -> None:
-        """Records that a worker has started. `worker` is the handle by which it can be killed."""
+    def add_worker(self, group: str, handles: bytes, node: str) -> None:
+        """Records that a worker has started. `handles` are its actor and its placement group."""
         if group in self._statuses:
-            self._workers[group].append(worker)
-            self._nodes[group].append(node)
+            self._workers[group][handles] = node
             self._statuses[group].joined += 1
 
     def nodes(self, group: str) -> list[str]:
         """Returns the node of each worker of an open group."""
-        return self._nodes[group]
+        return list(self._workers[group].values())
 
     def heartbeat(
         self, group: str, made_progress: bool, rank_zero: tuple[bool, bool] | None
@@ -108,10 +115,10 @@ class Coordinator:
         """Asks one group to save and stop."""
         self._statuses[group].should_stop = True
 
-    def close_group(self, group: str) -> list[Any]:
+    def close_group(self, group: str) -> list[bytes]:
         """Forgets a group, and returns the handles of its workers."""
-        del self._statuses[group], self._nodes[group]
-        return self._workers.pop(group)
+        del self._statuses[group]
+        return list(self._workers.pop(group))
 
     def remove_driver(self, driver: str) -> None:
         """Records that a driver has no run left to save."""
@@ -127,27 +134,77 @@ class Coordinator:
         return self._stopping
 
 
+@dataclass(frozen=True)
+class _ActorProxy:
+    """Calls the actor's methods as plain methods, and translates Ray's errors."""
+
+    actor: Any
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method.startswith("_") or not hasattr(Coordinator, method):
+            raise AttributeError(method)
+        return partial(self._call, method)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Calls one method of the actor, and returns its result."""
+        try:
+            pending = getattr(self.actor, method).remote(*arguments)
+            return ray.get(pending, timeout=_TIMEOUTS.get(method))
+        except (ray.exceptions.ActorUnavailableError, ray.exceptions.GetTimeoutError) as error:
+            raise CoordinatorUnavailableError(_LOST) from error
+        except ray.exceptions.RayActorError as error:
+            raise CoordinatorLostError(_LOST) from error
+
+
+_inherited: list[Coordinator] = []
+"""In the driver of a stage or a trial: the coordinator of the command."""
+
+
+@process.once_per_job
+def job_coordinator() -> Coordinator:
+    """Returns the current job's coordinator, and starts it on this node at the first call.
+
+    The actor has no name, so it cannot collide with another job's. It dies with this process.
+    """
+    if _inherited:
+        return _inherited[-1]
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor = ray.remote(num_cpus=0, scheduling_strategy=here)(Coordinator).remote()
+    process.release_after_job(ray.kill, actor)
+    return cast(Coordinator, _ActorProxy(actor))
+
+
 @contextmanager
-def worker_group(coordinator: Coordinator, kill: Callable[[Any], None]) -> Iterator[str]:
-    """Opens a worker group and yields its name. Kills its workers at the end."""
+def worker_group(coordinator: Coordinator) -> Iterator[str]:
+    """Opens a worker group and yields its name. Kills its workers at the end.
+
+    It also gives their placement group back. Ray Train can leave that reserved, as when memory
+    runs out or its controller dies, and a restart would then wait for it without end.
+    """
     group = uuid.uuid4().hex
     coordinator.open_group(group, _THIS_DRIVER)
     try:
         yield group
     finally:
         with suppress(CoordinatorLostError):
-            for worker in coordinator.close_group(group):
-                kill(worker)
+            for handles in coordinator.close_group(group):
+                actor, reservation = ray.cloudpickle.loads(handles)
+                ray.kill(actor)
+                ray.util.remove_placement_group(reservation)
 
 
-def start_heartbeats(
+def join_group(
     coordinator: Coordinator, group: str, timeout_seconds: int, *, is_rank_zero: bool
 ) -> None:
-    """Starts the thread that sends this worker's heartbeats and receives requests to stop.
+    """Registers this worker, and starts the thread that sends heartbeats and learns of a stop.
 
     The thread ends the worker's process once the group is closed or the coordinator is dead, so
     that the worker cannot write to storage beside its replacement.
     """
+    context = ray.get_runtime_context()
+    # As bytes, or the coordinator would import Ray Train to read them, while this worker waits.
+    handles = ray.cloudpickle.dumps((context.current_actor, ray.util.get_current_placement_group()))
+    coordinator.add_worker(group, handles, context.get_node_id())
     monitor = ProgressMonitor(timeout_seconds)
 
     def send_heartbeats() -> None:
@@ -228,6 +285,7 @@ def stoppable_stage(coordinator: Coordinator) -> Iterator[None]:
     A stop comes out as a PipelineError, because Ray would take a KeyboardInterrupt for its own
     cancellation.
     """
+    _inherited.append(coordinator)
     try:
         if coordinator.is_stopping():
             raise KeyboardInterrupt
@@ -235,5 +293,6 @@ def stoppable_stage(coordinator: Coordinator) -> Iterator[None]:
     except KeyboardInterrupt:
         raise PipelineError("It was interrupted. Repeat the command to resume.") from None
     finally:
+        _inherited.pop()
         with suppress(CoordinatorLostError):
             coordinator.remove_driver(_THIS_DRIVER)

@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pipeline.cluster import head_probe
 from pipeline.errors import PipelineError
-from pipeline.stopping import head_probe, signals
+from pipeline.stopping import signals
 
 log = logging.getLogger(__name__)
 
