@@ -7,7 +7,7 @@ import safetensors.torch
 from mlflow import MlflowClient
 
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from tests.support.command import REPOSITORY, Started
 from tests.support.pages import first_block
 from tests.support.runs import last_checkpoint
@@ -47,7 +47,7 @@ def test_a_submitted_job_trains_on_both_nodes_and_resumes_exactly(
     logs = submit(two_nodes[1], env, "pretrain.py", *arguments)
     assert "step 20/20" in logs and "images/s" in logs and "\r" not in logs
 
-    run = RunFolder(storage, "r")
+    run = Run(storage, "r")
     result, losses = run.result(), [row["loss"] for row in run.rows()]
     assert (result["workers"], result["nodes"]) == (2, 2)
     assert losses[-1] < 0.9 * losses[0]
@@ -94,7 +94,7 @@ def test_a_submitted_job_adapts_a_vit_with_its_own_objective(
     arguments.append("model.objective=caption_length:CaptionLength")
     env = {"VIRTEX_STORAGE": on_cluster.storage, "VIRTEX_TRACKING": "off"}
     logs = submit(two_nodes[1], env, "pretrain.py", *arguments, working_dir=tmp_path)
-    run = RunFolder(Location.parse(on_cluster.storage), "r")
+    run = Run(Location.parse(on_cluster.storage), "r")
     assert run.result()["workers"] == 2 and {"loss_length", "loss_align"} <= set(run.rows()[0])
     assert run.rows()[0]["loss_distill"] > 0 and run.result()["metrics"]["search_recall"] > 0
     assert f"caption probe {run.result()['metrics']['start_caption_probe']:.1f} before" in logs

@@ -20,7 +20,7 @@ from pipeline.cluster.tasks import stage_context
 from pipeline.config import Config
 from pipeline.errors import PipelineError
 from pipeline.recipes.sweeps import Asha
-from pipeline.runs.folder import RunFolder, metrics_poll_seconds
+from pipeline.runs.run import Run, metrics_poll_seconds
 from pipeline.runtime.compute import Compute
 from pipeline.runtime.process import release_after_job
 from pipeline.stopping import signals
@@ -35,7 +35,7 @@ class Trial(Protocol):
     """What Ray Tune needs to know of a sweep's trial."""
 
     @property
-    def run(self) -> RunFolder:
+    def run(self) -> Run:
         """The trial's training run."""
 
     @property

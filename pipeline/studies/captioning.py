@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pipeline.config import Config
-from pipeline.data.images.value_range import AS_IN_0_1, Scaling
+from pipeline.data.images.value_range import Scaling
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.shards.subset import Subset
 from pipeline.data.tokenizer import Tokenizer
@@ -26,8 +26,8 @@ from pipeline.io.progress import progress_bar
 from pipeline.model.backbone_sources import about_backbone, run_backbone
 from pipeline.pretrain.inputs import require_same_datasets
 from pipeline.recipes.keys import CAPTIONING
-from pipeline.runs.folder import Result, RunFolder
 from pipeline.runs.identity import Experiment, finished_result
+from pipeline.runs.run import Result, Run
 from pipeline.runtime.compute import Compute, Placement, PreparedRun
 from pipeline.runtime.execution import execute_run
 from pipeline.train.corpus import open_corpus
@@ -46,7 +46,7 @@ class CaptioningPlan:
 
     experiment: Experiment
     pretraining: Experiment
-    model_run: RunFolder
+    model_run: Run
     dataset: DatasetFolder
 
 
@@ -59,7 +59,7 @@ def plan_captioning(
     recipe: str,
     config: Config,
     pretraining: Experiment,
-    model_run: RunFolder,
+    model_run: Run,
     dataset: DatasetFolder,
 ) -> CaptioningPlan:
     """Plans the stage that captions and scores a pretraining run's validation images."""
@@ -67,12 +67,11 @@ def plan_captioning(
     # That identity covers the validation images too.
     config = replace(config, auto=())  # this stage takes the values as they stand
     experiment = Experiment(CAPTIONING, recipe, config, {"model": pretraining.identity})
-    _warn_about_old_scores(RunFolder(model_run.storage, experiment.default_name))
     return CaptioningPlan(experiment, pretraining, model_run, dataset)
 
 
 def run_captioning(
-    plan: CaptioningPlan, run: RunFolder, compute: Compute, about: Mapping[str, Any] | None = None
+    plan: CaptioningPlan, run: Run, compute: Compute, about: Mapping[str, Any] | None = None
 ) -> Result:
     """Executes the captioning stage, or returns its stored result."""
     config, trained = plan.experiment.config, plan.pretraining.config
@@ -82,16 +81,13 @@ def run_captioning(
         plan.dataset,
         trained.data,
         plan.pretraining.inputs,
-        legacy=plan.pretraining.is_legacy,
     )
 
     def prepare(placement: Placement) -> PreparedRun:
         finished_result(plan.pretraining, plan.model_run)  # refuses another run of that name
         require_captioner(plan.model_run)
         check_datasets()
-        record = plan.model_run.record()
-        assert record
-        scaling: Scaling = source.stored_range() if record.hashes_images else AS_IN_0_1
+        scaling: Scaling = source.stored_range()
         val = replace(open_corpus(plan.dataset, trained).val, scaling=scaling)
         val = val.slice(0, config.caption.max_images or len(val))
         facts = {
@@ -110,22 +106,7 @@ def run_captioning(
     return execute_run(plan.experiment, run, compute, prepare)
 
 
-def _warn_about_old_scores(run: RunFolder) -> None:
-    """Warns if release 0.1.0 scored this stage on captions that it compared wrongly."""
-    record, references = run.record(), run.location / "references.json"
-    if not (record and not record.hashes_images and run.result() and references.is_file()):
-        return
-    captions = (row["caption"] for row in references.read_json()["annotations"])
-    if any(each.isalpha() and not each.isascii() for caption in captions for each in caption):
-        log.warning(
-            'Run "%s" is from release 0.1.0, which scored captions with accents or in other '
-            "scripts too low. To compute it again, run `virtex delete run %s` and repeat the "
-            "command.",
-            *(run.name, run.name),
-        )
-
-
-def _caption_and_score(plan: CaptioningPlan, val: Subset, run: RunFolder, world: World) -> Outcome:
+def _caption_and_score(plan: CaptioningPlan, val: Subset, run: Run, world: World) -> Outcome:
     """Captions the validation images on every rank. Rank 0 stores and scores them."""
     inputs = inputs_from_subset(val, plan.experiment.config.data)
     shares = world.gather(_caption_own_share(plan, inputs, val.scaling, world))

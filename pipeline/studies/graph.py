@@ -9,8 +9,8 @@ from functools import partial
 
 from pipeline.config import Config
 from pipeline.errors import PipelineError, disk_full_errors, without_secrets
-from pipeline.runs.folder import Result, RunFolder
 from pipeline.runs.identity import Experiment, finished_result
+from pipeline.runs.run import Result, Run
 from pipeline.runtime.compute import Compute
 from pipeline.stopping import signals
 
@@ -46,10 +46,10 @@ class StageState:
 
 def stage_of_run(
     experiment: Experiment,
-    run: RunFolder,
+    run: Run,
     label: str,
     needs: Sequence[str],
-    start: Callable[[RunFolder, Compute], object],
+    start: Callable[[Run, Compute], object],
 ) -> Stage:
     """Returns the stage that executes one run."""
     stored = partial(finished_result, experiment, run)
@@ -58,15 +58,21 @@ def stage_of_run(
 
 
 def run_stage(stage: Stage, compute: Compute) -> str | None:
-    """Runs a stage. Returns the error message if it fails, else None."""
+    """Runs a stage. If it fails, logs the error message and returns it."""
     try:
         with disk_full_errors():
             stage.run(compute)
     except PipelineError as error:
-        return without_secrets(str(error))
+        return _log_failure(stage, str(error))
     except Exception:
-        return without_secrets(traceback.format_exc())
+        return _log_failure(stage, traceback.format_exc())
     return None
+
+
+def _log_failure(stage: Stage, message: str) -> str:
+    """Logs why a stage has failed, and returns that message without secrets."""
+    log.error("%s failed: %s", stage.name, without_secrets(message))
+    return without_secrets(message)
 
 
 def initial_states(stages: Sequence[Stage]) -> dict[str, StageState]:
@@ -106,7 +112,7 @@ def run_stages(
         for future in ended:
             stage = running.pop(future)
             lost = future.exception()
-            error = f"Its process was lost: {lost}" if lost else future.result()
+            error = (
+                _log_failure(stage, f"Its process was lost: {lost}") if lost else future.result()
+            )
             states[stage.name] = StageState(FAILED if error else DONE, error)
-            if error:
-                log.error("%s failed: %s", stage.name, error)

@@ -21,11 +21,10 @@ from pipeline.pretrain.command import plan_pretraining, run_pretraining
 from pipeline.recipes.files import Recipe
 from pipeline.recipes.resolve import resolve
 from pipeline.report.command import report
-from pipeline.runs.device_batch import log_device_batch_changes
-from pipeline.runs.folder import FORMAT_VERSION, Result, RunFolder, StudyFolder
 from pipeline.runs.lease import lease
-from pipeline.runs.legacy import locate_plan
+from pipeline.runs.locate import locate_plan, log_device_batch_changes
 from pipeline.runs.needs import write_needs
+from pipeline.runs.run import FORMAT_VERSION, Result, Run, StudyFolder
 from pipeline.runtime.compute import Compute, Placement
 from pipeline.studies.captioning import can_caption, plan_captioning, run_captioning
 from pipeline.studies.graph import (
@@ -75,7 +74,7 @@ def study(
     finished = [each for each in plan.stages if states[each.name].status in (DONE, CACHED)]
     for stage in finished:
         if stage.config and states[stage.name].status == CACHED:
-            log_device_batch_changes(RunFolder(storage, stage.name))
+            log_device_batch_changes(Run(storage, stage.name))
     results = {stage.name: stage.stored() or {} for stage in finished}
     stages = [
         row | {"metrics": results.get(row["name"], {}).get("metrics", {})}
@@ -168,7 +167,7 @@ def plan_study(recipe: Recipe, storage: Location, hasher: Hasher) -> StudyPlan:
         plan = plan_captioning(
             recipe.built_in, experiment.config, experiment, run, captions.dataset
         )
-        folder = RunFolder(storage, plan.experiment.default_name)
+        folder = Run(storage, plan.experiment.default_name)
         captioning = partial(run_captioning, plan)
         stages.append(stage_of_run(plan.experiment, folder, "captioning", [run.name], captioning))
     for name in config.study.baselines:
@@ -248,7 +247,7 @@ def _report_stage(stages: list[Stage], config: Config, storage: Location) -> Sta
 
     def runs() -> list[str | None]:
         """A run that was deleted and made again has another uid, and so needs another report."""
-        folders = (RunFolder(storage, name) for name in sorted(names))
+        folders = (Run(storage, name) for name in sorted(names))
         return [
             record.uid if run.result() and (record := run.record()) else None for run in folders
         ]

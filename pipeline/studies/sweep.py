@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pipeline.cluster.connection import connect
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, require_writable
@@ -11,11 +12,11 @@ from pipeline.recipes.files import Recipe
 from pipeline.recipes.keys import SWEEP, Settings
 from pipeline.recipes.resolve import COMMAND_LINE, resolve, with_layer
 from pipeline.recipes.sweeps import Asha, Sweep
-from pipeline.runs.device_batch import find_first_device_batch, log_device_batch_changes
-from pipeline.runs.folder import Result, RunFolder, named_run
 from pipeline.runs.identity import Experiment, FirstDeviceBatch, finished_result, write_run_record
 from pipeline.runs.lease import lease
+from pipeline.runs.locate import find_first_device_batch, log_device_batch_changes
 from pipeline.runs.needs import write_needs
+from pipeline.runs.run import Result, Run
 from pipeline.runtime.compute import Compute, LocalCompute
 from pipeline.runtime.run_log import driver_log
 from pipeline.studies.graph import CACHED, DONE, FAILED
@@ -36,10 +37,21 @@ def sweep(
     storage: Location,
     compute: Compute,
     run_trials: RunTrials,
+    name: str | None,
+) -> dict[str, Any]:
+    return run_sweep(spec, recipe, overrides, storage, compute, name)
+
+
+def run_sweep(
+    spec: Sweep,
+    recipe: Recipe,
+    overrides: Settings,
+    storage: Location,
+    compute: Compute,
     name: str | None = None,
 ) -> dict[str, Any]:
     """Runs the trials that have not finished, and returns the status and scores of all."""
-    named = named_run(storage, name) if name else None
+    named = Run.named(storage, name) if name else None
     if name and len(name.encode()) > LONGEST_NAME:
         raise UsageError(f"A sweep's --name has at most {LONGEST_NAME} bytes. Shorten it.")
     if varied := [key for key in overrides if any(key in trial for trial in spec.trials)]:
@@ -55,6 +67,8 @@ def sweep(
             log_device_batch_changes(trial.run)
         return earlier | {"trials": _trial_rows(trials, {})}
 
+    if spec.asha and isinstance(compute, LocalCompute):
+        raise UsageError("ASHA needs Ray Tune. Remove --local, or remove asha from the sweep.")
     for config, task in (each for trial in unfinished for each in trial.configs()):
         compute.place(config, task)
     with lease(run.location, f'sweep "{run.name}"'), driver_log(run, experiment.config) as log:
@@ -65,7 +79,7 @@ def sweep(
         with tracker.ending_on_failure():
             # ASHA must see the finished trials' scores again, to judge the rest by them.
             replayed = [trial for trial in trials if spec.asha and trial not in unfinished]
-            errors = run_trials(replayed + unfinished, spec.asha) if unfinished else {}
+            errors = _run_trials(replayed + unfinished, spec.asha, compute) if unfinished else {}
         listed = _trial_rows(
             trials, {trial.run.name: errors[trial.run.name] for trial in unfinished}
         )
@@ -81,10 +95,19 @@ def sweep(
 
 
 def one_by_one(trials: Sequence[Trial], asha: Asha | None) -> dict[str, str | None]:
-    """Runs the trials in turn in this process. Returns each trial's error by its name."""
-    if asha:
-        raise UsageError("ASHA needs Ray Tune. Remove --local, or remove asha from the sweep.")
-    return {trial.run.name: trial.attempt(LocalCompute()) for trial in trials}
+    return {}
+
+
+def _run_trials(
+    trials: Sequence[Trial], asha: Asha | None, compute: Compute
+) -> dict[str, str | None]:
+    """Runs the trials, side by side where several fit. Returns each one's error by its name."""
+    if not (asha or compute.is_parallel()):
+        return {trial.run.name: trial.attempt(compute) for trial in trials}
+    connect()
+    from pipeline.cluster.tuning import run_trials_with_tune
+
+    return run_trials_with_tune(trials, asha)
 
 
 def _locate_sweep(
@@ -92,53 +115,26 @@ def _locate_sweep(
     recipe: Recipe,
     plans: Sequence[TrialPlan],
     storage: Location,
-    named: RunFolder | None,
-) -> tuple[Experiment, RunFolder, list[Trial]]:
-    """Returns the sweep's experiment, its folder and its trials.
-
-    A sweep of release 0.1.0 is taken if none of its runs is known to have had other inputs.
-    """
+    named: Run | None,
+) -> tuple[Experiment, Run, list[Trial]]:
+    """Returns the sweep's experiment, its run and its trials."""
     label = re.sub(r"[^\w-]", "_", spec.label, flags=re.ASCII)[:32]
 
-    def identify(legacy: bool, first: FirstDeviceBatch) -> tuple[Experiment, RunFolder]:
-        started = [plan.started_with(first) for plan in plans]
-        runs = [each for plan in started for each in plan.identities(storage, legacy=legacy)]
+    def identify(first: FirstDeviceBatch) -> tuple[Experiment, Run]:
+        runs = [each for plan in plans for each in plan.started_with(first).identities(storage)]
         inputs = {"trials": fingerprint(runs)}
         inputs |= {"asha": fingerprint(spec.asha.model_dump())} if spec.asha else {}
-        own = Experiment(
-            SWEEP,
-            recipe.built_in,
-            resolve(recipe, {}),
-            inputs,
-            is_legacy=legacy,
-            first_device_batch=first,
-        )
-        name = f"sweep-{label}-{recipe.built_in}-{own.identity[:8]}"
-        return own, named or RunFolder(storage, name)
+        config = resolve(recipe, {})
+        own = Experiment(SWEEP, recipe.built_in, config, inputs, first_device_batch=first)
+        return own, named or Run(storage, f"sweep-{label}-{recipe.built_in}-{own.identity[:8]}")
 
-    first = find_first_device_batch(
-        lambda size: [identify(False, size), identify(True, size)], is_named=bool(named)
-    )
-
-    def trials_in(run: RunFolder) -> list[Trial]:
-        trials = [
-            trial_of(plan.started_with(first), number, run) for number, plan in enumerate(plans)
-        ]
-        for trial in trials:
-            trial.metrics()  # raises if one of its names belongs to another experiment
-        return trials
-
-    (experiment, run), (older, older_run) = identify(False, first), identify(True, first)
-    record = older_run.record()
-    if record and not record.hashes_images and (named or not run.record()):
-        try:
-            finished_result(older, older_run)
-            return older, older_run, trials_in(older_run)
-        except UsageError:
-            if named:
-                raise
-    finished_result(experiment, run)
-    return experiment, run, trials_in(run)
+    first = find_first_device_batch(identify, is_named=bool(named))
+    experiment, run = identify(first)
+    finished_result(experiment, run)  # each call raises if a name belongs to another experiment
+    trials = [trial_of(plan.started_with(first), number, run) for number, plan in enumerate(plans)]
+    for trial in trials:
+        trial.metrics()
+    return experiment, run, trials
 
 
 def _trial_rows(trials: Sequence[Trial], errors: dict[str, str | None]) -> list[dict[str, Any]]:

@@ -20,9 +20,9 @@ from pipeline.recipes.files import Recipe
 from pipeline.recipes.keys import DEVICE_BATCH, Settings
 from pipeline.recipes.resolve import resolve, with_layer
 from pipeline.recipes.sweeps import Sweep
-from pipeline.runs.folder import RunFolder
-from pipeline.runs.identity import Experiment, FirstDeviceBatch
-from pipeline.runs.legacy import locate_plan
+from pipeline.runs.identity import FirstDeviceBatch
+from pipeline.runs.locate import locate_plan
+from pipeline.runs.run import Run
 from pipeline.runtime.compute import Compute
 from pipeline.studies.graph import Stage, run_stage, stage_of_run
 from pipeline.studies.study import open_study_task
@@ -61,18 +61,13 @@ class TrialPlan:
         own = [self.training.dataset.location] if isinstance(self.training, PretrainPlan) else []
         return [*own, *places_read_with(storage, self.training.experiment.config)]
 
-    def identities(self, storage: Location, *, legacy: bool = False) -> list[str]:
-        """Returns the identities of the trial's runs, or those that release 0.1.0 gave them."""
+    def identities(self, storage: Location) -> list[str]:
+        """Returns the identities of the trial's runs."""
+        unnamed = Run(storage, "trial")  # identities do not depend on names
+        plans = self.training, *self.probe_plans(unnamed, started=False)
+        return [plan.experiment.identity for plan in plans]
 
-        def identify(experiment: Experiment) -> Experiment:
-            return experiment.as_legacy() if legacy else experiment
-
-        training = replace(self.training, experiment=identify(self.training.experiment))
-        unnamed = RunFolder(storage, "trial")  # identities do not depend on names
-        probes = replace(self, training=training).probe_plans(unnamed, started=False)
-        return [training.experiment.identity, *(identify(p.experiment).identity for p in probes)]
-
-    def probe_plans(self, run: RunFolder, *, started: bool = True) -> list[TransferPlan]:
+    def probe_plans(self, run: Run, *, started: bool = True) -> list[TransferPlan]:
         """Returns the plans of the transfer tasks that score the backbone of `run`."""
         trained = self.training.experiment
         backbone = run_backbone(run, trained.identity, trained.settings)
@@ -84,7 +79,7 @@ class TrialPlan:
 class Trial:
     """One named trial of a sweep, ready to run."""
 
-    run: RunFolder
+    run: Run
     overrides: Settings
     stages: dict[str, Stage]
     """The training, under "", then each probe under its task."""
@@ -111,21 +106,12 @@ class Trial:
 
         One probe's failure does not stop the other.
         """
-        training, *probes = self.stages.values()
-        errors = (
-            [error]
-            if (error := self._run_unless_finished(training, compute))
-            else [self._run_unless_finished(p, compute) for p in probes]
-        )
-        return "\n".join(filter(None, errors)) or None
 
-    @staticmethod
-    def _run_unless_finished(stage: Stage, compute: Compute) -> str | None:
-        """Runs a stage unless it has finished. Returns the error message if it fails."""
-        if not stage.stored() and (error := run_stage(stage, compute)):
-            log.error("%s failed: %s", stage.name, error)
-            return error
-        return None
+        def error_of(stage: Stage) -> str | None:
+            return None if stage.stored() else run_stage(stage, compute)
+
+        training, *probes = self.stages.values()
+        return error_of(training) or "\n".join(filter(None, map(error_of, probes))) or None
 
 
 def plan_trials(
@@ -177,32 +163,25 @@ def plan_trials(
     return plans
 
 
-def trial_of(plan: TrialPlan, number: int, sweep: RunFolder) -> Trial:
+def trial_of(plan: TrialPlan, number: int, sweep: Run) -> Trial:
     """Turns a plan into a trial, named after the sweep, its number and its overrides."""
-
-    def named_after(overrides: Settings) -> RunFolder:
-        words = "-".join(f"{key.rpartition('.')[2]}={value}" for key, value in overrides.items())
-        words = words if isinstance(plan.training, PretrainPlan) else f"supervised-{words}"
-        label = re.sub(r"[^\w.=-]+", "_", words, flags=re.ASCII)[:44]
-        return RunFolder(sweep.storage, f"{sweep.name}-{number:02d}-{label}")
-
-    run, with_secrets = named_after(redact(plan.overrides)), named_after(plan.overrides)
-    if with_secrets != run and with_secrets.record():  # as release 0.1.0 named it
-        run = with_secrets
+    overrides = redact(plan.overrides)
+    words = "-".join(f"{key.rpartition('.')[2]}={value}" for key, value in overrides.items())
+    words = words if isinstance(plan.training, PretrainPlan) else f"supervised-{words}"
+    label = re.sub(r"[^\w.=-]+", "_", words, flags=re.ASCII)[:44]
+    run = Run(sweep.storage, f"{sweep.name}-{number:02d}-{label}")
     about = {"parent_run": sweep.name, "overrides": plan.overrides}
     plan = replace(plan, training=locate_plan(plan.training, run.storage, run)[0])
     stages = {"": _make_stage(plan.training, run, about)}
     for probe in plan.probe_plans(run):
-        folder = RunFolder(run.storage, f"{run.name}-{probe.data.name}")
+        folder = Run(run.storage, f"{run.name}-{probe.data.name}")
         stages[probe.data.name] = _make_stage(
             *locate_plan(probe, run.storage, folder), {"parent_run": run.name}
         )
-    return Trial(run, redact(plan.overrides), stages, plan.probe_metric)
+    return Trial(run, overrides, stages, plan.probe_metric)
 
 
-def _make_stage(
-    plan: PretrainPlan | TransferPlan, run: RunFolder, about: Mapping[str, Any]
-) -> Stage:
+def _make_stage(plan: PretrainPlan | TransferPlan, run: Run, about: Mapping[str, Any]) -> Stage:
     """Returns the stage that executes a pretraining or transfer plan."""
     start = (
         partial(run_pretraining, plan, about=about)

@@ -13,8 +13,8 @@ from pipeline.data.shards.manifest import StoredFile
 from pipeline.errors import PipelineError, disk_full_errors
 from pipeline.io.serialization import checksum
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
 from pipeline.runs.lease import lease
+from pipeline.runs.run import Run
 from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.loader import load_batches
 from pipeline.train.world import World
@@ -49,7 +49,7 @@ def fill(disk, leaving=0):
 
 
 def test_training_stops_with_whole_files_and_resumes(disk, tiny_weights):
-    run = RunFolder(Location.parse(disk), "run")
+    run = Run(Location.parse(disk), "run")
 
     def batch(step, slots):
         if step == 14:

@@ -16,7 +16,7 @@ from torch.utils.data._utils import signal_handling
 
 from pipeline.config import DataConfig
 from pipeline.errors import WorkerLostError
-from pipeline.runtime.compute import LocalCompute
+from pipeline.runtime.compute import LocalCompute, Placement
 from pipeline.stopping.hangs import watchdog
 from pipeline.stopping.signals import handle_signals
 from pipeline.train.batch_transfer import BatchFile
@@ -105,7 +105,7 @@ def evaluated_with(run, evaluation):
         return train_tiny(run, evaluations=[Evaluation(evaluation, 100)], steps=2)[0]
 
     with handle_signals():
-        return LocalCompute().train(work, None, IMPATIENT)
+        return LocalCompute().train(work, Placement(1, False), IMPATIENT)
 
 
 def test_an_evaluation_that_works_for_longer_than_the_timeout_is_no_hang(run):

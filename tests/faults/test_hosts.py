@@ -28,9 +28,9 @@ TRAIN = *VIRTEX, *RUN, f"train.steps={STEPS}", "cluster.workers=2"
 COMPARE = """
 import json, os, sys, mlflow
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from tests.support.runs import assert_same
-cut, whole = (RunFolder(Location.parse(os.environ["VIRTEX_STORAGE"]), n) for n in sys.argv[1:])
+cut, whole = (Run(Location.parse(os.environ["VIRTEX_STORAGE"]), n) for n in sys.argv[1:])
 assert_same(cut, whole)
 history = mlflow.MlflowClient().get_metric_history(cut.result()["mlflow_run_id"], "loss")
 print(json.dumps(sorted(each.step for each in history)))

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 
 from pipeline.io.storage import Location
 from pipeline.pretrain.task import Pretraining
-from pipeline.runs.folder import all_runs
+from pipeline.runs.run import Run
 from tests.support.runs import folder
 
 QUICK = (
@@ -33,7 +33,7 @@ def small_gpu(monkeypatch):
 
 def names(virtex, task):
     return [
-        run.name for run in all_runs(Location.parse(virtex.storage)) if run.record().task == task
+        run.name for run in Run.all(Location.parse(virtex.storage)) if run.record().task == task
     ]
 
 

@@ -15,7 +15,7 @@ from pipeline.io import retries
 from pipeline.io.retries import StorageDownError
 from pipeline.io.serialization import checksum
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.train.checkpoints import Checkpoints
 from tests.support.command import Virtex
 from tests.support.proxy import FAULTS, proxy_for
@@ -104,7 +104,7 @@ def test_a_long_outage_ends_the_run_and_a_repeat_resumes_it(
     proxy, place, tiny_weights, monkeypatch
 ):
     monkeypatch.setenv("VIRTEX_STORAGE_PATIENCE", "1")
-    run = RunFolder(place, "run")
+    run = Run(place, "run")
     proxy.fail("busy", only=lambda method, path: "step-000000021" in path)
     with pytest.raises(StorageDownError, match=r"step-000000021.*HTTP 503.*Repeat the command"):
         train_tiny(run)

@@ -8,7 +8,7 @@ import torch
 
 from pipeline.errors import PipelineError
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.train.checkpoints import Checkpoints
 from tests.support.ranks import as_a_rank, run_two_ranks
 from tests.support.tiny import BATCH_SIZE, tiny_batch, tiny_config, train_tiny
@@ -45,7 +45,7 @@ def scenarios(storage, world):
 
     def ending(name, batch, **more):
         try:
-            progress, weights = train_tiny(RunFolder(storage, name), batch, world=world, **more)
+            progress, weights = train_tiny(Run(storage, name), batch, world=world, **more)
         except PipelineError as error:
             return {"error": str(error)}
         return {"metrics": progress.metrics, "weights": weights}
@@ -71,7 +71,7 @@ def two(tmp_path_factory):
     """The storage, the slots that one rank saw before, and each rank's endings."""
     folder, seen = tmp_path_factory.mktemp("two"), []
     with pytest.raises(PipelineError):
-        train_tiny(RunFolder(Location.parse(folder), "resized"), noting(seen, until=7))
+        train_tiny(Run(Location.parse(folder), "resized"), noting(seen, until=7))
     run_two_ranks("tests.faults.test_two_ranks", folder)
     return Location.parse(folder), seen, [json.loads((folder / r).read_text()) for r in "01"]
 
@@ -79,7 +79,7 @@ def two(tmp_path_factory):
 @pytest.mark.parametrize("name", ["pixels", "loss"])
 def test_every_rank_skips_a_step_that_is_not_finite_on_one(two, name):
     storage, _, ranks = two
-    checkpoints = Checkpoints(RunFolder(storage, name).checkpoints)
+    checkpoints = Checkpoints(Run(storage, name).checkpoints)
     before, after = (checkpoints.load(step).tensors for step in (2, 3))
     assert {key for key in before if not torch.equal(before[key], after[key])} == {
         "skipped_in_a_row"
@@ -92,7 +92,7 @@ def test_every_rank_skips_a_step_that_is_not_finite_on_one(two, name):
 
 def test_training_goes_on_after_skipped_steps_and_logs_them(two):
     storage, _, ranks = two
-    rows = RunFolder(storage, "passing").rows()
+    rows = Run(storage, "passing").rows()
     assert [row["step"] for row in rows if row["loss"] is None] == [6, 7, 8]
     assert [row["skipped_steps"] for row in rows] == [0] * 5 + [1, 2] + [3] * 17
     assert ranks[0]["passing"] == ranks[1]["passing"]
@@ -102,7 +102,7 @@ def test_a_lasting_fault_stops_the_run_with_its_good_checkpoints(two):
     storage, _, ranks = two
     for rank in ranks:
         assert "not been finite for 25 steps, up to step 41" in rank["lasting"]["error"]
-    checkpoints = Checkpoints(RunFolder(storage, "lasting").checkpoints)
+    checkpoints = Checkpoints(Run(storage, "lasting").checkpoints)
     assert checkpoints.steps() == [7, 14]
     assert all(tensor.isfinite().all() for tensor in checkpoints.latest().tensors.values())
 
@@ -118,13 +118,13 @@ def test_two_ranks_resume_to_the_same_losses_and_weights(two):
     for rank in ranks:
         assert rank["resumed"]["first_step"] == 14
         assert rank["resumed"]["weights"] == rank["whole"]["weights"]
-    resumed, whole = (RunFolder(storage, name).rows() for name in ("resumed", "whole"))
+    resumed, whole = (Run(storage, name).rows() for name in ("resumed", "whole"))
     assert [row["loss"] for row in resumed] == [row["loss"] for row in whole]
 
 
 def test_one_then_two_then_one_worker_see_each_batch_once(two):
     storage, before, ranks = two
-    run, after = RunFolder(storage, "resized"), []
+    run, after = Run(storage, "resized"), []
     progress, _ = train_tiny(run, noting(after))
     seen = [*before, *ranks[0]["resized"]["seen"], *ranks[1]["resized"]["seen"], *after]
     assert sorted(seen) == [[step, slot] for step in range(24) for slot in range(BATCH_SIZE)]

@@ -9,12 +9,11 @@ import time
 import psutil
 import pytest
 import torch
-from pipeline.stopping.lost_head import watching_head
 
+from pipeline.cluster.lost_head import watching_head
+from pipeline.cluster.network import GLOO_INTERFACE, bind_gloo_to
 from pipeline.errors import PipelineError
-from pipeline.runtime.limits import raised_file_limit
-from pipeline.runtime.network import GLOO_INTERFACE, bind_gloo_to
-from pipeline.runtime.process import preserve_process_state
+from pipeline.runtime.process import preserve_process_state, raised_file_limit
 from pipeline.stopping.signals import handle_signals
 from tests.support.command import Started
 from tests.support.tiny import execute_tiny, tiny_batch, tiny_config
@@ -23,7 +22,7 @@ FILES = resource.RLIMIT_NOFILE
 
 STUCK_DRIVER = """
 import ctypes, sys, time
-from pipeline.stopping import lost_head
+from pipeline.cluster import lost_head
 lost_head.SECONDS_TO_CLEAN_UP = 1
 with lost_head.watching_head("127.0.0.1", int(sys.argv[1]), 0.1, may_exit=True):
     getattr(ctypes, sys.argv[2])(None).sleep(100)

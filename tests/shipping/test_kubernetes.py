@@ -12,7 +12,7 @@ from pipeline.config import DataConfig
 from pipeline.manage.doctor.checks import SHARED_GB_PER_GPU
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
-from pipeline.runtime.ray.placement import LIMITS_VARIABLE, parse_limits
+from pipeline.runtime.sizing import LIMITS_VARIABLE, parse_limits
 from tests.support.command import REPOSITORY
 
 ROOT = REPOSITORY / "infra/kubernetes"

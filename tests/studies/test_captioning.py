@@ -13,8 +13,8 @@ from pipeline.model.objectives import OBJECTIVES
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.keys import PRETRAIN
 from pipeline.recipes.resolve import resolve
-from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import Experiment
+from pipeline.runs.run import Run
 from pipeline.runtime.compute import LocalCompute
 from pipeline.studies.captioning import can_caption, plan_captioning, run_captioning
 from tests.support.sources import picture, write_files
@@ -25,7 +25,7 @@ def smoke(**settings):
 
 
 def plan_for(storage, config):
-    base = RunFolder(storage, "base")
+    base = Run(storage, "base")
     record = base.record()
     pretraining = Experiment(PRETRAIN, "smoke", smoke(), record.inputs)
     dataset = DatasetFolder(storage, record.about["dataset"])
@@ -35,7 +35,7 @@ def plan_for(storage, config):
 def test_the_stage_captions_and_scores_the_validation_images(pretrained):
     storage = Location.parse(pretrained.storage)
     plan = plan_for(storage, smoke(caption_max_images=7, train_device_batch_size=3))
-    run = RunFolder(storage, plan.experiment.default_name)
+    run = Run(storage, plan.experiment.default_name)
     result = run_captioning(plan, run, LocalCompute(), {"study": "a"})
 
     assert set(result["metrics"]) == {"CIDEr", "BLEU4", "ROUGE_L"}
@@ -76,11 +76,11 @@ def test_the_stage_scores_by_the_rule_of_the_runs_tokenizer(
         == 0
     )
     storage, config = Location.parse(virtex.storage), resolve(read_recipe("smoke"), settings)
-    base = RunFolder(storage, "base")
+    base = Run(storage, "base")
     pretraining = Experiment(PRETRAIN, "smoke", config, base.record().inputs)
     plan = plan_captioning("smoke", config, pretraining, base, shard.dataset())
     monkeypatch.setattr(Tokenizer, "decode", lambda *_: "con bo 黑狗")
-    result = run_captioning(plan, RunFolder(storage, "scored"), LocalCompute())
+    result = run_captioning(plan, Run(storage, "scored"), LocalCompute())
     assert result["metrics"]["ROUGE_L"] == pytest.approx(rouge)
 
 
@@ -89,7 +89,7 @@ def test_a_plan_needs_no_run_and_follows_the_model_and_the_beam(tmp_path):
 
     def identity(trained, config):
         pretraining = Experiment(PRETRAIN, "smoke", trained, {"train": "abc"})
-        later = RunFolder(storage, "later"), DatasetFolder(storage, "later")
+        later = Run(storage, "later"), DatasetFolder(storage, "later")
         return plan_captioning("smoke", config, pretraining, *later).experiment.identity
 
     plain = identity(smoke(), smoke())
@@ -106,7 +106,7 @@ def test_a_run_that_only_has_the_planned_name_is_refused(pretrained):
     plan = plan_for(storage, smoke())
     other = replace(plan, pretraining=replace(plan.pretraining, config=smoke(train_seed=5)))
     with pytest.raises(UsageError, match=r"train\.seed"):
-        run_captioning(other, RunFolder(storage, "never"), LocalCompute())
+        run_captioning(other, Run(storage, "never"), LocalCompute())
 
 
 def test_only_autoregressive_objectives_can_caption():

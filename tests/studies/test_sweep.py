@@ -6,7 +6,7 @@ from mlflow import MlflowClient
 
 from pipeline.io.storage import Location
 from pipeline.pretrain import command as pretrain
-from pipeline.runs.folder import all_runs
+from pipeline.runs.run import Run
 
 QUICK = "--recipe", "smoke", "--json", "train.steps=2", "caption.previews=0"
 NO_PROBES = "study.tasks=[]"
@@ -26,7 +26,7 @@ def statuses(result):
 
 
 def finished_runs(virtex):
-    runs = all_runs(Location.parse(virtex.storage))
+    runs = Run.all(Location.parse(virtex.storage))
     return {run.name: result for run in runs if (result := run.result())}
 
 

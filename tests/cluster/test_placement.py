@@ -1,10 +1,15 @@
 import pytest
 
+from pipeline.cluster import placement as placing
+from pipeline.cluster.placement import ElasticPlacement
 from pipeline.config import ClusterConfig, Config, TrainConfig
 from pipeline.errors import UsageError
-from pipeline.runtime.ray import placement as placing
-from pipeline.runtime.ray.placement import Capacity, ElasticPlacement, choose_placement
-from pipeline.runtime.sizing import warn_of_smaller_batch_norm
+from pipeline.runtime.sizing import (
+    Capacity,
+    choose_placement,
+    parse_limits,
+    warn_of_smaller_batch_norm,
+)
 
 GPUS = [{}, *[{"GPU": 8, "CPU": 96}] * 2]  # the head offers nothing
 
@@ -112,10 +117,12 @@ def test_a_choice_that_shrinks_batch_norms_batch_is_warned_of(task, config, node
 def elastic(monkeypatch):
     """A run that was placed on two nodes of eight GPUs, which now have the given ones."""
 
-    def build(workers, free, now=GPUS):
+    def build(workers, free, now=GPUS, held_by_actors=0):
         monkeypatch.setattr(placing, "present_capacity", lambda: Capacity(now, None))
         resources = {node: {"GPU": count} for node, count in free.items()}
-        monkeypatch.setattr(placing, "free_resources", lambda: resources)
+        monkeypatch.setattr(placing, "_unreserved_resources", lambda: resources)
+        available = {"GPU": sum(free.values()) - held_by_actors}
+        monkeypatch.setattr(placing.ray, "available_resources", lambda: available)
         config = training(workers=workers)
         return ElasticPlacement(choose_placement(config, Capacity(GPUS, None)), config, True)
 
@@ -128,6 +135,12 @@ def test_a_run_that_fits_one_node_waits_for_one(elastic):
     assert elastic(8, halves)._smaller_placement(1000) is None
     assert elastic(9, halves).strategy == "PACK"
     assert elastic("2-8", halves)._smaller_placement(1000).workers == 4
+
+
+def test_gpus_that_actors_hold_may_be_on_any_node(elastic):
+    run = elastic("2-8", {"a": 8, "b": 8}, held_by_actors=8)
+    assert not run.fits_now()
+    assert run._smaller_placement(1000).workers == 4
 
 
 def test_a_run_is_split_once_no_node_can_hold_it(elastic):
@@ -152,3 +165,16 @@ def test_a_range_grows_only_to_a_size_that_can_start(elastic, monkeypatch, allow
     run.placement = run._with_workers(4)
     larger = run.larger_placement(lambda: ["a"] * 4)
     assert (larger and larger.workers) == grown
+
+
+@pytest.mark.parametrize(
+    "text", ["GPU=32,CPU=320", "cpu = 320; gpu = 32;", "GPUs: 32 CPUs: 320", " GPU=32 , CPU=320"]
+)
+def test_limits_are_read_as_people_type_them(text):
+    assert parse_limits(text) == {"GPU": 32, "CPU": 320}
+
+
+@pytest.mark.parametrize("text", ["32", ",", "GPU=1,000", "GPU=8,GPU=16", "TPU=8", "GPU=-1"])
+def test_other_limits_are_refused_with_an_example(text):
+    with pytest.raises(UsageError, match=r"VIRTEX_AUTOSCALER_LIMITS is .* GPU=32,CPU=320"):
+        parse_limits(text)

@@ -1,4 +1,4 @@
-"""A few local images are sharded and hashed in the command's process. Others go to Ray."""
+"""Work that needs one worker, or reads a few images, stays in the command's process."""
 
 import math
 import sys
@@ -6,22 +6,24 @@ import threading
 import time
 
 import pytest
-from pipeline.runtime.threads import ThreadWorkers
 
+from pipeline.cluster import compute
+from pipeline.cluster.compute import OnDemandCompute, RayCompute, choose_compute
+from pipeline.config import ClusterConfig, Config, TrainConfig
 from pipeline.data.workload import Workload
 from pipeline.io.storage import Location
-from pipeline.runtime import threads
-from pipeline.runtime.ray import tasks
-from pipeline.runtime.ray.compute import RayCompute
+from pipeline.runtime.compute import LocalCompute
+from pipeline.runtime.sizing import Capacity
 from tests.support.command import Started
+from tests.support.runs import RUN, assert_same, folder
 from tests.support.sources import pairs, write_files, write_tar
 
 COCO_BYTES = 160_000
 
 
 def stored_files(shard, name):
-    folder = shard.dataset(name).location
-    return {file: (folder / file).read_bytes() for file in folder.files()}
+    root = shard.dataset(name).location
+    return {file: (root / file).read_bytes() for file in root.files()}
 
 
 def run_python(code, *arguments, env=None):
@@ -32,7 +34,53 @@ def run_python(code, *arguments, env=None):
 
 @pytest.fixture
 def no_ray(monkeypatch):
-    monkeypatch.setattr(tasks, "connect", lambda: pytest.fail("it connected to Ray"))
+    monkeypatch.setattr(compute, "connect", lambda: pytest.fail("it connected to Ray"))
+
+
+def test_one_worker_trains_and_captions_where_ray_is_not_installed(virtex, undisturbed, scenes):
+    code = """
+import sys
+sys.modules["ray"] = None
+from pipeline.cli import main
+storage, image, *run = sys.argv[1:]
+assert main([*run, "--name", "r", "--storage", storage]) == 0
+assert main(["caption", "r", image, "--storage", storage]) == 0
+assert main([*run, "--name", "two", "cluster.workers=2", "--storage", storage]) == 2
+"""
+    image = next(scenes("coco", 64).rglob("*.jpg"))
+    run_python(code, virtex.storage, image, *RUN, env={"VIRTEX_TRACKING": "off"})
+    assert_same(folder(virtex, "r"), undisturbed)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "batch", "workers", "lone", "address", "is_local"),
+    [
+        (0, 256, None, True, "", True),
+        (1, 256, None, True, "", True),
+        (1, 256, "1-8", True, "", True),
+        (8, 32, None, True, "", True),
+        (8, 256, 1, True, "", True),
+        (1, 256, None, False, "", True),
+        (8, 256, None, True, "", False),
+        (0, 256, 2, True, "", False),
+        (0, 256, None, False, "", False),
+        (8, 32, None, False, "", False),
+        (1, 256, None, True, "local", False),
+        (1, 256, None, True, "auto", False),
+    ],
+)
+def test_only_several_workers_or_an_address_start_ray(
+    monkeypatch, gpus, batch, workers, lone, address, is_local
+):
+    machine = Capacity([{"GPU": gpus, "CPU": 4}], None)
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    monkeypatch.setattr(compute, "_this_machine", lambda: machine)
+    monkeypatch.setattr(compute, "connect", lambda: None)
+    monkeypatch.setattr("pipeline.cluster.placement.present_capacity", lambda: machine)
+    train = TrainConfig(batch_size=batch, device_batch_size=32)
+    config = Config(train=train, cluster=ClusterConfig(workers=workers))
+    placement = choose_compute(local=False, lone=lone).place(config, "pretrain")
+    assert (placement.local, placement.gpu) == (is_local, gpus > 0)
 
 
 @pytest.mark.parametrize("address", ["", "127.0.0.1:1"])
@@ -52,7 +100,7 @@ assert not {"ray", "torch"} & set(sys.modules)
 
 @pytest.mark.parametrize("kind", ["files", "tars", "both"])
 def test_threads_store_the_same_bytes_as_local(shard, tmp_path, monkeypatch, no_ray, kind):
-    monkeypatch.setattr(threads, "ThreadWorkers", lambda _: ThreadWorkers(3))
+    monkeypatch.setattr(OnDemandCompute, "suited_to", lambda *_: LocalCompute(threads=3))
     files = write_files(tmp_path / "photos", pairs(range(20)) | {"003.jpg": b"broken"})
     for number in range(4):
         write_tar(tmp_path / f"tars/{number}.tar", pairs(range(20 + 5 * number, 26 + 5 * number)))
@@ -67,8 +115,8 @@ def test_threads_store_the_same_bytes_as_local(shard, tmp_path, monkeypatch, no_
 @pytest.mark.cluster
 def test_a_large_job_goes_to_ray_and_stores_the_same_bytes(shard, tmp_path):
     code = """
-import sys, pipeline.cli, pipeline.runtime.threads
-pipeline.runtime.threads.MOST_SECONDS_ALONE = 0.001
+import sys, pipeline.cli, pipeline.cluster.compute
+pipeline.cluster.compute.MOST_SECONDS_ALONE = 0.001
 sys.exit(pipeline.cli.main(sys.argv[1:]))
 """
     arguments = write_files(tmp_path / "photos", pairs(range(12))), "--shard-size", 4
@@ -85,7 +133,7 @@ def test_a_transfer_hashes_its_images_without_ray(
     def place(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(RayCompute, "place", place)
+    monkeypatch.setattr(OnDemandCompute, "place", place)
     monkeypatch.setattr("pipeline.data.content.MOST_JOBS_ON_DRIVER", 0)
     monkeypatch.setenv("VIRTEX_CACHE", str(tmp_path / "cache"))
     root = scenes("imagenet", 24)
@@ -102,7 +150,8 @@ def test_a_transfer_hashes_its_images_without_ray(
         (5000, COCO_BYTES, False, 4, 1),
         (5000, 4_000_000, True, None, None),
         (118_000, COCO_BYTES, True, None, None),
-        (10, math.inf, False, None, None),
+        (10, math.inf, False, 4, None),
+        (10_000, math.inf, False, None, None),
         (0, 0, True, 1, 1),
     ],
 )
@@ -112,13 +161,13 @@ def test_the_size_of_a_job_decides_where_it_runs(
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4), raising=False)
     for address, count in (("", alone), ("local", alone), ("auto", with_cluster)):
         monkeypatch.setenv("RAY_ADDRESS", address)
-        chosen = RayCompute().suited_to(Workload(images, images * size, decodes))
-        assert chosen == (ThreadWorkers(count) if count else RayCompute())
+        chosen = choose_compute(local=False).suited_to(Workload(images, images * size, decodes))
+        assert chosen == (LocalCompute(count) if count else RayCompute())
 
 
 def test_a_workload_is_estimated_from_the_files_that_exist_and_is_infinite_if_remote(tmp_path):
-    folder = Location.parse(write_files(tmp_path, {"a": "x" * 10, "b": "x" * 30}))
-    files = [folder / name for name in ("a", "b", "missing", "nul\0")]
+    root = Location.parse(write_files(tmp_path, {"a": "x" * 10, "b": "x" * 30}))
+    files = [root / name for name in ("a", "b", "missing", "nul\0")]
     assert Workload.of_images(files, 100, decodes=True) == Workload(100, 2000)
     remote = [*files, Location.parse("memory://photos/a")]
     assert Workload.of_images(remote, decodes=False).seconds == math.inf
@@ -139,5 +188,5 @@ def test_an_error_in_one_thread_ends_the_others_before_it_is_raised():
             raise
 
     with pytest.raises(ValueError, match="0"):
-        list(ThreadWorkers(3).map(work, range(100)))
+        list(LocalCompute(3).map(work, range(100)))
     assert sorted(ended) == [(0, False), (1, True), (2, True)]

@@ -14,7 +14,7 @@ VARIABLES = {
 DRIVER = f"""
 import os, fsspec
 from pipeline.runtime import process
-from pipeline.runtime.ray.compute import RayCompute
+from pipeline.cluster.compute import RayCompute
 
 def stage(compute):
     return [*map(os.environ.get, {list(VARIABLES)}), fsspec.config.conf["sftp"]["password"]]

@@ -7,10 +7,9 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from ray._private.utils import get_num_cpus
 
 from pipeline.io.storage import Location
-from pipeline.runs.folder import all_runs
+from pipeline.runs.run import Run
 from tests.support.runs import (
     NO_ROUTINE_CHECKPOINTS,
     RUN,
@@ -24,6 +23,7 @@ from tests.support.runs import (
 
 pytestmark = pytest.mark.slow
 
+ON_RAY = {"RAY_ADDRESS": "local"}
 ENDLESS = "--recipe", "smoke", "train.steps=100000", "data.image_size=32", NO_ROUTINE_CHECKPOINTS
 
 
@@ -33,7 +33,7 @@ def assert_all_end(processes):
 
 
 def test_a_lone_worker_that_hangs_is_restarted_and_sigterm_to_the_group_saves(virtex):
-    virtex.env = {"OMP_NUM_THREADS": "1"}  # as many threads as the worker has
+    virtex.env = ON_RAY | {"OMP_NUM_THREADS": "1"}  # as many threads as the worker has
     arguments = *RUN, "train.steps=80", NO_ROUTINE_CHECKPOINTS
     on_ray = "cluster.cpus_per_worker=1", "cluster.timeout_seconds=20"
     run = folder(virtex, "r")
@@ -56,10 +56,9 @@ def test_a_lone_worker_that_hangs_is_restarted_and_sigterm_to_the_group_saves(vi
 
 
 def test_a_run_gets_its_resources_back_when_ray_trains_controller_dies(virtex):
-    virtex.env = {"VIRTEX_TRACKING": "off"}
+    virtex.env = ON_RAY | {"VIRTEX_TRACKING": "off", "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
     run = folder(virtex, "r")
-    every_cpu = f"cluster.cpus_per_worker={get_num_cpus()}"
-    started = virtex.start(*RUN, "train.steps=100000", every_cpu, "--name", run.name)
+    started = virtex.start(*RUN, "train.steps=100000", "--name", run.name)
     started.until(lambda: last_row(run))
     for process in descendants(started.process.pid):
         with suppress(psutil.Error):
@@ -79,10 +78,9 @@ def test_a_run_gets_its_resources_back_when_ray_trains_controller_dies(virtex):
 )
 def test_a_signal_reaches_the_runs_of_a_sweep_or_a_study(virtex, command, number):
     def training():
-        return {
-            run: at for run in all_runs(Location.parse(virtex.storage)) if (at := last_row(run))
-        }
+        return {run: at for run in Run.all(Location.parse(virtex.storage)) if (at := last_row(run))}
 
+    virtex.env = ON_RAY
     started = virtex.start(*command, *ENDLESS, "cluster.workers=1-1", own_group=True)
     started.until(training)
     reached, processes = training(), descendants(started.process.pid)

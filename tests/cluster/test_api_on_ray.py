@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from pipeline import api
+from pipeline.cluster.compute import RayCompute
 from pipeline.io.storage import Location
-from pipeline.runs.folder import all_runs
+from pipeline.runs.run import Run
 from pipeline.runtime import process
 from tests.support.command import Started, wait_until
 from tests.support.process_state import assert_state_unchanged
@@ -24,15 +25,14 @@ ENDLESS = SHORT | {"train.steps": 10**5, "train.checkpoint_every": 10**5}
 
 
 def run_scenario(scenario, folder):
-    command = [sys.executable, "-m", "tests.runtime.test_api_on_ray", scenario.__name__, folder]
+    command = [sys.executable, "-m", "tests.cluster.test_api_on_ray", scenario.__name__, folder]
     finished = Started(command, {}).finish()
     assert finished.status == 0 and "The scenario has ended." in finished.out, finished.err
-    assert "PlacementGroupCleaner" not in finished.err  # it needs a dashboard, and there is none
 
 
 def assert_interrupt_saves(storage, call, *arguments, settings=ENDLESS):
     def training():
-        return [run for run in all_runs(Location.parse(storage)) if last_row(run)]
+        return [run for run in Run.all(Location.parse(storage)) if last_row(run)]
 
     def interrupt():
         wait_until(training, 600)
@@ -56,32 +56,27 @@ def assert_nothing_is_reserved(ray):
     wait_until(lambda: not reserved(), 60)
 
 
-async def embedded_ray_twice_and_then_the_users(folder):
-    import ray
-    from ray._private import ray_constants, services
-
-    from pipeline.runtime.ray.compute import RayCompute
-
-    # As when the user imports Ray first. The test must fail before it looks for a real address.
-    ray_constants.ENABLE_RAY_CLUSTER = True
-    services.node_ip_address_from_perspective = lambda *_: pytest.fail("it left loopback")
+async def own_ray_twice_and_then_the_users(folder):
     (folder / "only_on_this_path.py").write_text("def double(number): return 2 * number")
     sys.path.append(str(folder))
     from only_on_this_path import double
 
     def job():
         with process.preserve_process_state(), process.exclusive_job(handle_signals=True):
-            return list(RayCompute().map(double, [21])), ray.nodes()[0]["NodeManagerAddress"]
+            doubled = list(RayCompute().map(double, [21]))
+            return doubled, sys.modules["ray"].nodes()[0]["NodeManagerAddress"]
 
     with assert_state_unchanged(), ThreadPoolExecutor(1) as thread:
         assert thread.submit(job).result() == ([42], "127.0.0.1")
+    import ray
+
     assert_ray_has_ended(ray)
 
+    os.environ["RAY_ADDRESS"] = "local"
     assert_interrupt_saves(folder / "store", api.pretrain)
     assert_ray_has_ended(ray)
-    assert ray_constants.ENABLE_RAY_CLUSTER
 
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    del os.environ["RAY_ADDRESS"]
     ray.init(address="local", num_cpus=1, include_dashboard=False)
     with assert_state_unchanged():
         assert api.pretrain(recipe="smoke", settings=SHORT, storage=folder / "store")["step"] == 2
@@ -105,7 +100,7 @@ async def interrupted_sweep_and_study_on_the_users_ray(folder):
 
 @pytest.mark.cluster
 def test_calls_start_and_end_their_own_ray_and_leave_the_users_running(tmp_path):
-    run_scenario(embedded_ray_twice_and_then_the_users, tmp_path)
+    run_scenario(own_ray_twice_and_then_the_users, tmp_path)
 
 
 @pytest.mark.slow

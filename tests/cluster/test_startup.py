@@ -1,0 +1,36 @@
+"""What the processes of a command import. Each of these libraries costs a second or more."""
+
+import sys
+
+import pytest
+
+from benchmarks.host.__main__ import main as host_benchmark
+from tests.support.command import Started
+
+SLOW = {"torchvision", "torch._dynamo", "timm", "mlflow", "sklearn", "matplotlib"}
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("pipeline.cli, pipeline.pretrain.command, pipeline.cluster.compute", {"ray"}),
+        ("pipeline.cluster.inspection", {"ray"}),
+        ("pipeline.cluster.coordinator", {"torch"}),
+        ("pipeline.tracking.sync_process", {"torch", "ray"}),
+    ],
+)
+def test_a_process_imports_no_slow_library_before_it_needs_it(modules, unwanted):
+    code = f"import sys, {modules}; print(*sys.modules)"
+    imported = set(Started([sys.executable, "-c", code], {}).finish().out.split())
+    assert "pipeline" in imported
+    assert not imported & (SLOW | unwanted)
+
+
+@pytest.mark.slow
+def test_the_benchmarks_find_the_same_weights_and_tars_as_the_release(capsys):
+    host_benchmark(["startup", "sharding", "--small", "--rounds", "1"])
+    printed = capsys.readouterr().out
+    if "not in this clone" in printed:
+        pytest.skip(printed)
+    assert "The weights are the same" in printed
+    assert printed.count("The tars are the same") == 2
