@@ -9,7 +9,6 @@ from typing import Any
 
 from pipeline.config import Config, StudyConfig
 from pipeline.data.content import Hasher
-from pipeline.data.sources.listing import CombinedListing
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors, require_writable
@@ -24,7 +23,7 @@ from pipeline.report.command import report
 from pipeline.runs.lease import lease
 from pipeline.runs.locate import locate_plan, log_device_batch_changes
 from pipeline.runs.needs import write_needs
-from pipeline.runs.run import FORMAT_VERSION, Result, Run, StudyFolder
+from pipeline.runs.run import Result, Run, StudyFolder
 from pipeline.runtime.compute import Compute, Placement
 from pipeline.studies.captioning import can_caption, plan_captioning, run_captioning
 from pipeline.studies.graph import (
@@ -44,6 +43,8 @@ from pipeline.tasks.command import plan_transfer, run_transfer
 from pipeline.tasks.datasets import CaptionDataset, dataset_root, find_captions
 
 log = logging.getLogger(__name__)
+
+REPORT_FORMAT_VERSION = 1
 
 
 def study(
@@ -221,14 +222,13 @@ def _tasks_for(backbone: BackboneSource, tasks: list[TransferTask]) -> list[Tran
 
 def _sharding_stage(captions: CaptionDataset, config: Config) -> Stage:
     """Returns the stage that shards the captions."""
-    if not captions.is_sharded():
-        listings = [source.read() for source in captions.sources]
-        classes = [not isinstance(each, CombinedListing) and each.classes for each in listings]
-        if objective_class(config.model.objective).needs_categories and not all(classes):
-            raise UsageError(
-                f"model.objective={config.model.objective} needs object categories. Point "
-                "datasets.captions at a COCO root that has annotations/instances_*.json."
-            )
+    needs_categories = objective_class(config.model.objective).needs_categories
+    classes = (source.read().classes for source in captions.sources)
+    if needs_categories and not (captions.is_sharded() or all(classes)):
+        raise UsageError(
+            f"model.objective={config.model.objective} needs object categories. Point "
+            "datasets.captions at a COCO root that has annotations/instances_*.json."
+        )
 
     def stored() -> Result | None:
         if not captions.is_sharded():
@@ -253,15 +253,14 @@ def _report_stage(stages: list[Stage], config: Config, storage: Location) -> Sta
         ]
 
     def stored() -> Result | None:
-        result = marker.read_versioned(FORMAT_VERSION) if marker.is_file() else None
+        result = marker.read_versioned(REPORT_FORMAT_VERSION) if marker.is_file() else None
         if not (result and result["made_from"] == runs()):
             return None
-        return result | {
-            "html": str(folder / posixpath.basename(result["html"]))
-        }  # it may have moved
+        page = folder / posixpath.basename(result["html"])  # the storage may have moved
+        return result | {"html": str(page)}
 
     def write(compute: Compute) -> None:
         files = report(storage, folder, only=names, experiment=config.tracking.experiment)
-        marker.write_json(files | {"format_version": FORMAT_VERSION, "made_from": runs()})
+        marker.write_json(files | {"format_version": REPORT_FORMAT_VERSION, "made_from": runs()})
 
     return Stage(folder.name, "report", names, stored, write)
