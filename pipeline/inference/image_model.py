@@ -33,6 +33,8 @@ class ImageModel(ABC, Generic[Output]):
     world: World
     precision: str = "fp32"
     """A value of `train.precision`."""
+    most_per_batch: int | None = None
+    """A limit on the batch size, for a model whose prepared images are large."""
 
     def prepare(self, image: Image.Image) -> Any:
         """Returns what the model takes of a decoded image. This runs in the loaders."""
@@ -75,6 +77,7 @@ class ImageModel(ABC, Generic[Output]):
 
         At the end, the others are added to `unreadable`.
         """
+        batch_size = min(batch_size, self.most_per_batch or batch_size)
         reasons: dict[int, str] = {}
         batches = image_batches(
             images,
