@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from pipeline.data.file_stamps import stamp_files
-from pipeline.data.images.decoding import is_deep, undeclared_span
-from pipeline.data.images.value_range import (
-    AS_IN_0_1,
-    SAMPLED_IMAGES,
-    Scaling,
-    ValueRange,
-    choose_range,
-)
-from pipeline.data.sources.files import read_image_file, read_in_order
+from pipeline.data.image_set import ImageSet, Reject, count_shared, read_image_file
+from pipeline.data.images.decoding import BadImageError, dimensions, is_deep, undeclared_span
+from pipeline.data.images.value_range import SAMPLED_IMAGES, ValueRange
+from pipeline.data.sources.files import read_in_order
 from pipeline.data.workload import Workload
 from pipeline.errors import DamagedError, PipelineError
 from pipeline.io.progress import progress_bar
@@ -30,6 +24,8 @@ FILES_PER_JOB = 1000
 MOST_JOBS_ON_DRIVER = 2
 
 Job = TypeVar("Job")
+_Row = tuple[int, str, str]
+"""A file's position, its checksum, and why it is no image. The last two may be empty."""
 
 
 class InputChangedError(PipelineError):
@@ -81,8 +77,13 @@ class Survey:
 
     def add_file(self, name: object, content: object) -> str:
         """Adds an image file, and returns its checksum. Anything but bytes is a missing file."""
-        own = checksum(content) if isinstance(content, bytes) else ""
+        own = self.add_image(content)
         self.add_checksum(name, own)
+        return own
+
+    def add_image(self, content: object) -> str:
+        """Does what `add_file` does, but leaves the digest as it is."""
+        own = checksum(content) if isinstance(content, bytes) else ""
         if isinstance(content, bytes) and is_deep(content):
             self.add_deep_image(content, own)
         return own
@@ -162,6 +163,51 @@ class Hasher:
 
 
 @dataclass(frozen=True)
+class Checksums:
+    """What one read of each of some image files has found."""
+
+    by_file: dict[Location, str]
+    flaws: dict[Location, str]
+    """Why a file is missing, or its header cannot be read."""
+    survey: Survey
+    """Without a digest, which depends on the files' order."""
+    stamp: str | None
+
+    @staticmethod
+    def read(root: Location, files: Sequence[Location], hasher: Hasher) -> Checksums:
+        """Hashes and checks the files, unless they have not changed since they last were."""
+        files = list(dict.fromkeys(files))
+        stamps: list[str | None] = []
+
+        def stamp() -> str | None:
+            stamps.append(stamp_locations(files))
+            return stamps[-1]
+
+        def compute() -> dict[str, Any]:
+            survey = Survey()
+            rows = sorted(_read_files(root, files, hasher, survey, check=True))
+            return {"files": [row[1:] for row in rows], "survey": asdict(survey)}
+
+        found = hasher.cached(("checksums", _paths_hash(files)), stamp, compute)
+        rows = list(zip(files, found["files"], strict=True))
+        return Checksums(
+            {file: own for file, (own, _) in rows},
+            {file: flaw for file, (_, flaw) in rows if flaw},
+            Survey.from_json(found["survey"]),
+            stamps[0],
+        )
+
+    def added_to(self, images: ImageSet) -> ImageSet:
+        """Returns the samples of a set, each with the checksum of its file."""
+        hashed = [replace(each, checksum=self.by_file[each.file]) for each in images.samples()]
+        return replace(images, entries=hashed)
+
+    def is_current(self) -> bool:
+        """True if no file can have changed since it was read."""
+        return bool(self.stamp) and stamp_locations(list(self.by_file)) == self.stamp
+
+
+@dataclass(frozen=True)
 class ImageFiles:
     """The training and evaluation images of a task that reads them where they lie."""
 
@@ -175,21 +221,34 @@ class ImageFiles:
 
     @staticmethod
     def read(
-        root: Location, train: Sequence[Location], val: Sequence[Location], hasher: Hasher
+        root: Location,
+        train: Sequence[Location],
+        val: Sequence[Location],
+        hasher: Hasher,
+        known: Checksums | None = None,
     ) -> ImageFiles:
-        """Hashes the files, unless they have not changed since they last were."""
-        files = [*train, *val]
-        names = [file.relative for file in files]
-        found = hasher.cached(
-            ("files", len(train), checksum(ascii(names).encode())),
-            lambda: stamp_locations(files),
-            lambda: _survey_files(root, train, val, hasher),
-        )
-        return ImageFiles(root, train, val, hasher, Survey.from_json(found), found["shared"])
+        """Hashes the files, unless they have not changed since they last were, or are `known`."""
 
-    def scaling(self, known: ValueRange | None, *, legacy: bool) -> Scaling:
-        """Returns how a run decodes these images: with the known range, or else an estimate."""
-        return AS_IN_0_1 if legacy else choose_range(known, self.survey.spans, self.root)
+        def compute() -> dict[str, Any]:
+            current, survey = known if known and known.is_current() else None, Survey()
+            if current:
+                survey.merge(current.survey)
+
+            def checksums(split: str, own: Sequence[Location]) -> Iterator[str]:
+                rows: Iterable[_Row] = _read_files(root, own, hasher, survey, check=False)
+                if current:
+                    rows = ((n, current.by_file[file], "") for n, file in enumerate(own))
+                for position, each, _ in rows:
+                    survey.add_checksum((split, position), each)
+                    yield each
+
+            shared = count_shared(checksums("train", train), filter(None, checksums("val", val)))
+            return asdict(survey) | {"shared": shared}
+
+        files = [*train, *val]
+        key = "files", len(train), _paths_hash(files)
+        found = hasher.cached(key, lambda: stamp_locations(files), compute)
+        return ImageFiles(root, train, val, hasher, Survey.from_json(found), found["shared"])
 
     def require_unchanged(self) -> None:
         """Raises InputChangedError if an image no longer has the bytes that were hashed."""
@@ -207,32 +266,35 @@ def stamp_locations(files: Sequence[Location]) -> str | None:
     return None if None in stamps else str(stamps)
 
 
-def _survey_files(
-    root: Location, train: Sequence[Location], val: Sequence[Location], hasher: Hasher
-) -> dict[str, Any]:
-    """Reads every file, and returns the survey as JSON with the number of `shared` images."""
-    whole, shared, unseen = Survey(), 0, Counter[str]()
-    hasher = hasher.suited_to(Workload.of_images([*val, *train], decodes=False))
-    for split, files in (("val", val), ("train", train)):
-        starts = range(0, len(files), FILES_PER_JOB)
-        jobs = ((split, start, files[start : start + FILES_PER_JOB]) for start in starts)
-        for survey, checksums in hasher.map(_survey_part, jobs, len(starts), root):
-            whole.merge(survey)
-            if split == "val":
-                unseen.update(filter(None, checksums))
-            else:
-                shared += sum(unseen.pop(each, 0) for each in checksums)
-    return asdict(whole) | {"shared": shared}
+def _paths_hash(files: Sequence[Location]) -> str:
+    """Returns a hash of the files' paths, in their order."""
+    return checksum(ascii([file.relative for file in files]).encode())
 
 
-def _survey_part(job: tuple[str, int, Sequence[Location]]) -> tuple[Survey, list[str]]:
-    """Returns the survey and the checksums of consecutive files of a split."""
-    split, start, files = job
-    survey = Survey()
+def _read_files(
+    root: Location, files: Sequence[Location], hasher: Hasher, survey: Survey, *, check: bool
+) -> Iterator[_Row]:
+    """Reads the files on the workers, yields their rows in any order, and samples their values."""
+    starts = range(0, len(files), FILES_PER_JOB)
+    jobs = ((start, files[start : start + FILES_PER_JOB], check) for start in starts)
+    suited = hasher.suited_to(Workload.of_images(files, decodes=False))
+    for part, rows in suited.map(_read_part, jobs, len(starts), root):
+        survey.merge(part)
+        yield from rows
+
+
+def _read_part(job: tuple[int, Sequence[Location], bool]) -> tuple[Survey, list[_Row]]:
+    """Returns the survey and the rows of consecutive files, with their headers checked or not."""
+    (start, files, check), survey, rows = job, Survey(), []
     contents = read_in_order(
-        files[0], lambda file: read_image_file(Location(file.base), file.relative), files
+        files[0], lambda f: read_image_file(Location(f.base), f.relative), files
     )
-    return survey, [
-        survey.add_file((split, position), content)
-        for position, (_, content) in enumerate(contents, start)
-    ]
+    for position, (_, content) in enumerate(contents, start):
+        flaw = content.reason if isinstance(content, Reject) else ""
+        try:
+            if check and isinstance(content, bytes):
+                dimensions(content)
+        except BadImageError as error:
+            flaw = str(error)
+        rows.append((position, survey.add_image(content), flaw))
+    return survey, rows

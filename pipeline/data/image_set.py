@@ -113,11 +113,15 @@ class Sample:
     def __reduce__(self) -> tuple[Any, ...]:  # sharding pickles each row, and the default is slow
         return Sample, _sample_fields(self)
 
+    def __str__(self) -> str:
+        return self.path
+
     @property
     def file(self) -> Location:
-        """The image's file."""
+        """The image's file. `read` also finds it under other spellings of its name."""
         assert self.folder
-        return next(candidate_paths(self.folder, self.source))
+        is_absolute = self.source.startswith("/") and self.folder.is_local
+        return (Location("/") if is_absolute else self.folder) / self.source
 
     @property
     def label(self) -> str:
@@ -256,6 +260,15 @@ class ImageSet:
         """Returns the image file of each sample."""
         return [sample.file for sample in self.samples()]
 
+    def relabelled(self, names: Sequence[str], classes: tuple[str, ...]) -> ImageSet:
+        """Returns the set with these classes. `names` says what each of its own classes becomes."""
+        label_of = {name: label for label, name in enumerate(classes)}
+        samples = [
+            each.with_things(replace(t, label=label_of[names[t.label]]) for t in each.boxes.things)
+            for each in self.samples()
+        ]
+        return replace(self, entries=samples, classes=classes, class_ids=())
+
     def hold_out(self, most: int) -> tuple[ImageSet, ImageSet]:
         """Divides hashed samples into `train` and `val`: a fifth of each class, or about `most`.
 
@@ -264,9 +277,8 @@ class ImageSet:
         of several classes counts for the rarest, and each class keeps a training image.
         """
         samples = self.samples()
-        group_of, groups = _groups_of_copies(samples), _classes_by_checksum(samples)
-        classes: dict[str, set[str]] = defaultdict(set)
-        for checksum, own in groups.items():
+        group_of, classes = _groups_of_copies(samples), defaultdict[str, set[str]](set)
+        for checksum, own in _classes_by_checksum(samples).items():
             classes[group_of[checksum]] |= own
         left = Counter(name for own in classes.values() for name in own)
         by_class: dict[str, list[str]] = defaultdict(list)

@@ -1,147 +1,198 @@
-"""Reads captions in COCO's format, and the JSON structure that other COCO-style files share."""
+"""Reads the captions and labels of COCO's JSON format, which iNaturalist shares.
+
+`coco_boxes` reads the objects of such files.
+"""
 
 import json
 import re
+import reprlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from pipeline.data.image_set import Entry, ImageSet, Reject, Sample, Stream
 from pipeline.data.sources.files import identity_of, visible_names
-from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample, select_splits
-from pipeline.data.sources.paths import image_folder, images_not_found_error
+from pipeline.data.sources.paths import image_folder
+from pipeline.data.sources.source import Source
+from pipeline.data.sources.split_names import SPLIT_WORDS
 from pipeline.data.tokenizer import has_visible_text
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location, access_errors
 
+T = TypeVar("T")
+
 _CAPTIONS = re.compile(r"captions_(?P<label>(?P<split>.+?)(?P<year>\d{4})?)\.json", re.IGNORECASE)
 
 
-def coco_splits(
-    source: Location, images: Location | None = None, split: str | None = None
-) -> list[FileSplit]:
-    """Returns the splits of a COCO root, or the one split of a captions file.
+class BadEntryError(Exception):
+    """An entry of a file is invalid. The message continues a sentence that names the entry."""
 
-    `split` selects one split of a root, or names the split of a single file.
-    """
-    with access_errors(source, "read"):
-        if source.is_file():
-            return [_captions_split(split or "train", source, images)]
-        files = captions_files(source)
-    return [
-        _captions_split(name, files[name], images) for name in select_splits(source, files, split)
-    ]
+    @staticmethod
+    def of(entry: Mapping[str, Any], key: str, wanted: str) -> "BadEntryError":
+        """Returns the error for an entry's key whose value is not what is `wanted`."""
+        return BadEntryError(f'has the "{key}" {reprlib.repr(entry[key])}, which is not {wanted}')
 
 
-def captions_files(root: Location) -> dict[str, Location]:
-    """Returns a COCO root's captions files by split name.
-
-    If a split exists for several years, the newest gets the name without the year.
-    """
-    for folder in (root / "annotations", root):
-        names = sorted(filter(_CAPTIONS.fullmatch, visible_names(folder)))
-        matches = [match for name in names if (match := _CAPTIONS.fullmatch(name))]
-        files: dict[str, Location] = {}
+def read_caption_root(source: Source) -> list[ImageSet]:
+    """Reads the captions files of a COCO root. Of several years, the newest has the plain name."""
+    files: dict[str, Location] = {}
+    for folder in (source.place / "annotations", source.place):
+        matches = filter(None, map(_CAPTIONS.fullmatch, sorted(visible_names(folder))))
         for match in sorted(matches, key=lambda match: match["year"] or "", reverse=True):
-            name = match["split"].lower()
+            name = SPLIT_WORDS.get(match["split"].lower(), match["split"].lower())
             files[match["label"].lower() if name in files else name] = folder / match[0]
         if files:
-            return files
-    return {}
+            return [_captions_set(name, source.at(files[name])) for name in source.select(files)]
+    return []
 
 
-def _captions_split(name: str, captions: Location, images: Location | None) -> FileSplit:
-    """Returns the split of one captions file, with the matching instances file if it exists."""
-    match = _CAPTIONS.fullmatch(captions.name)
-    label = match["label"] if match else captions.name.rpartition(".")[0]
-    instances = captions.parent / f"instances_{label}.json"
-    categories = instances if match and instances.is_file() else None
-    identity = identity_of(captions, *filter(None, [categories]))
-    return FileSplit(
-        name, captions, identity, partial(_read_listing, captions, categories, images, label)
-    )
+def read_inaturalist(source: Source) -> list[ImageSet]:
+    """Reads iNaturalist 2018. Its classes are named by their ids, as its names are anonymised."""
+    root = source.place
+    for folder in (root, root / "annotations"):
+        train, val = (folder / f"{split}2018.json" for split in ("train", "val"))
+        if train.is_file() and val.is_file():
+            break
+    else:
+        return []
+    content, identity = read_json(train), identity_of(train, val)
+    ids = [id_text(category["id"]) for category in entries(train, content, "categories", "id")]
+    classes, sets = dict(zip(ids, ids, strict=True)), []
+    for split, file in (("train", train), ("val", val)):
+        own = _label_entries(file, content if file == train else read_json(file), classes, root)
+        names = [each.source for each in own if isinstance(each, Sample)]
+        if not image_folder(names, [root]):
+            example = f'no image "{names[0]}"' if names else "no labelled image"
+            raise UsageError(f"{file}: {example} under {root}. Unpack the images there.")
+        sets.append(ImageSet(split, file, f"{split} {identity}", own, tuple(classes)))
+    return sets
 
 
-def _read_listing(
-    file: Location, instances: Location | None, images: Location | None, label: str
-) -> Listing:
-    """Reads a captions file, and lists its images with their captions and categories."""
-    content = read_json(file)
+def read_file(source: Source) -> list[ImageSet]:
+    """Reads one file: its captions, its one category for each image, or just its images."""
+    if source.need == "captions":
+        return [_captions_set("", source)]
+    file, content = source.place, read_json(source.place)
+    names = file_names(file, content)
+    folder = _find_images(source, list(names.values()))
+    if source.need == "images":
+        samples = [Sample(name, (), (), id_value(key), folder) for key, name in names.items()]
+        return [ImageSet("", file, identity_of(file), samples)]
+    classes = _class_names(file, content)
+    own = _label_entries(file, content, classes, folder)
+    return [ImageSet("", file, identity_of(file), own, tuple(dict.fromkeys(classes.values())))]
+
+
+def _captions_set(name: str, source: Source) -> ImageSet:
+    """Returns the set of one captions file, with the categories of a matching instances file."""
+    source.uses("--images")
+    file = source.place
+    match = _CAPTIONS.fullmatch(file.name)
+    instances = file.parent / f"instances_{match['label']}.json" if match else None
+    if not (instances and instances.is_file()):
+        return ImageSet(name, file, identity_of(file), Stream(partial(_captions, source, {})))
+    content = read_json(instances)
+    classes = _class_names(instances, content)
+    own = Stream(partial(_captions, source, _classes_by_image(instances, content, classes)))
+    names = tuple(dict.fromkeys(classes.values()))
+    return ImageSet(name, file, identity_of(file, instances), own, names)
+
+
+def _captions(source: Source, categories: Mapping[str, tuple[str, ...]]) -> list[Entry]:
+    """Reads a captions file, and lists its images with their captions and these categories."""
+    file, content = source.place, read_json(source.place)
     if isinstance(content, list):
         raise UsageError(
             f'{file} has no list "images", which COCO\'s format needs. If it is a list of images '
             "and captions, give that file itself."
         )
     names = file_names(file, content)
-    captions, rejects = _captions_by_image(file, content, names)
-    classes, categories = _categories_by_image(instances) if instances else ((), {})
-    ids = {str(image["id"]): image["id"] for image in content["images"]}
-    samples = []
-    for image_id, name in names.items():
-        if captions[image_id]:
-            own = tuple(sorted(categories.get(image_id, ())))
-            samples.append(Sample(name, tuple(captions[image_id]), own, ids[image_id]))
-        else:
-            rejects.append(Reject(name, "it has no caption"))
-    if not names:
-        raise UsageError(f'{file} lists no images. Fill its "images" list.')
-    folder = _find_images(file, [sample.source for sample in samples], label, images)
-    return Listing(folder, [*samples, *rejects], classes)
-
-
-def _captions_by_image(
-    file: Location, content: Any, names: dict[str, str]
-) -> tuple[dict[str, list[str]], list[Reject]]:
-    """Returns the captions by image id, and rejects for empty captions and unknown ids."""
     captions: dict[str, list[str]] = defaultdict(list)
-    empty, unknown = [], {}
+    empty = []
     for position, entry in enumerate(entries(file, content, "annotations", "image_id", "caption")):
-        image_id, given = str(entry["image_id"]), entry["caption"]
-        if image_id not in names:
-            unknown[image_id] = Reject(
-                f"image id {image_id}", f'it is not in "images" of {file.name}'
-            )
-            continue
+        key, given = id_text(entry["image_id"]), entry["caption"]
+        own = captions[key]
         for caption in given if isinstance(given, list) else [given]:
             if isinstance(caption, str) and has_visible_text(caption):
-                captions[image_id].append(caption)
+                own.append(caption)
             else:
-                empty.append((image_id, f"annotations[{position}] of {file.name} holds no text"))
-    dropped = [Reject(names[key], reason, "caption") for key, reason in empty if captions[key]]
-    return captions, [*unknown.values(), *dropped]
+                empty.append((key, f"annotations[{position}] of {file.name} holds no text"))
+    folder = _find_images(source, [name for key, name in names.items() if captions[key]])
+    ids = {id_text(image["id"]): _whole_as_int(image["id"]) for image in content["images"]}
+    found: list[Entry] = [
+        Sample(name, tuple(captions[key]), categories.get(key, ()), ids[key], folder)
+        if captions[key]
+        else Reject(name, "it has no caption", folder=folder)
+        for key, name in names.items()
+    ]
+    lost = ((names[key], reason) for key, reason in empty if key in names and captions[key])
+    found += (Reject(name, reason, "caption", folder=folder) for name, reason in lost)
+    return found + _unlisted(file, captions, names, folder)
 
 
-def _categories_by_image(file: Location) -> tuple[tuple[str, ...], dict[str, set[str]]]:
-    """Returns an instances file's class names, and the classes present in each image id."""
-    content = read_json(file)
-    classes = {
-        str(c["id"]): str(c["name"]) for c in entries(file, content, "categories", "id", "name")
-    }
-    categories = defaultdict(set)
+def _label_entries(
+    file: Location, content: Any, classes: Mapping[str, str], folder: Location
+) -> list[Entry]:
+    """Lists the images of a file that gives each one category. `classes` has their names by id."""
+    names, labels = file_names(file, content), _classes_by_image(file, content, classes)
+    if several := next((key for key, own in labels.items() if len(own) > 1), None):
+        raise UsageError(f"{file}: image {several} has two categories. Give it one.")
+    found: list[Entry] = [
+        Sample(name, (), labels[key], folder=folder)
+        if key in labels
+        else Reject(name, "it has no label", folder=folder)
+        for key, name in names.items()
+    ]
+    return found + _unlisted(file, labels, names, None)
+
+
+def _unlisted(
+    file: Location,
+    annotated: Mapping[str, object],
+    names: Mapping[str, str],
+    folder: Location | None,
+) -> list[Entry]:
+    """Returns a reject for each annotated image id that the file's "images" lack."""
+    reason = f'it is not in "images" of {file.name}'
+    return [Reject(f"image id {k}", reason, folder=folder) for k in annotated if k not in names]
+
+
+def _class_names(file: Location, content: Any) -> dict[str, str]:
+    """Returns the categories' names by id, in the file's order."""
+    listed = entries(file, content, "categories", "id", "name")
+    return {id_text(category["id"]): str(category["name"]) for category in listed}
+
+
+def _classes_by_image(
+    file: Location, content: Any, classes: Mapping[str, str]
+) -> dict[str, tuple[str, ...]]:
+    """Returns the sorted classes of each annotated image id. `classes` has their names by id."""
+    found = defaultdict(set)
     for entry in entries(file, content, "annotations", "image_id", "category_id"):
-        if str(entry["category_id"]) not in classes:
-            raise UsageError(
-                f'{file}: category {entry["category_id"]} is not in "categories". Add it.'
-            )
-        categories[str(entry["image_id"])].add(classes[str(entry["category_id"])])
-    return tuple(dict.fromkeys(classes.values())), categories
+        if (key := id_text(entry["category_id"])) not in classes:
+            raise UsageError(f'{file}: category {key} is not in "categories". Add it.')
+        found[id_text(entry["image_id"])].add(classes[key])
+    return {image: tuple(sorted(own)) for image, own in found.items()}
 
 
-def _find_images(file: Location, names: list[str], label: str, given: Location | None) -> Location:
-    """Returns the folder that holds a captions file's images, trying the usual places."""
+def _find_images(source: Source, names: list[str]) -> Location:
+    """Returns the folder that holds a file's images, trying the usual places."""
+    file, given = source.place, source.images
+    match = _CAPTIONS.fullmatch(file.name)
+    label = match["label"] if match else file.name.rpartition(".")[0].removeprefix("instances_")
     above = [given] if given else [file.parent.parent, file.parent]
     inner = (label, f"images/{label}", "images")
-    places = [
-        *filter(None, [given]),
-        *(top / name for top in above for name in inner),
-        *above[::-1],
-    ]
+    places = [*filter(None, [given]), *(top / n for top in above for n in inner), *above[::-1]]
     if found := image_folder(names, places):
         return found
     # The folder exists but lacks the images that were tried. Each missing image becomes a reject.
     if places[0].is_folder() or not names:
         return places[0]
-    raise images_not_found_error(file, names[0], places[0])
+    remedy = "Pass the image folder with --images" if source.need == "captions" else "Put it there"
+    raise UsageError(
+        f'{file}: no image "{names[0]}" under {places[0]} or beside the file. {remedy}.'
+    )
 
 
 def read_json(file: Location) -> Any:
@@ -173,17 +224,42 @@ def entries(file: Location, content: Any, section: str, *keys: str) -> Iterator[
         yield entry
 
 
-def file_names(file: Location, content: Any) -> dict[str, str]:
-    """Returns the images' file names by id.
+def parse_entries(
+    file: Location, content: Any, section: str, keys: tuple[str, ...], read: Callable[[Any], T]
+) -> Iterator[tuple[dict[str, Any], T]]:
+    """Yields each entry of a list with `read(entry)`. A BadEntryError becomes a UsageError."""
+    for position, entry in enumerate(entries(file, content, section, *keys)):
+        try:
+            yield entry, read(entry)
+        except BadEntryError as error:
+            raise UsageError(f"{file}: {section}[{position}] {error}. Fix that entry.") from error
 
-    Ids become text, because exporters write 7 in one place and "7" in another.
-    """
+
+def file_names(file: Location, content: Any) -> dict[str, str]:
+    """Returns the images' file names by id, in the file's order."""
     names: dict[str, str] = {}
     for image in entries(file, content, "images", "id", "file_name"):
-        name = str(image["file_name"])
-        if names.setdefault(str(image["id"]), name) != name:
+        key, name = id_text(image["id"]), str(image["file_name"])
+        if names.setdefault(key, name) != name:
             raise UsageError(
-                f'{file}: "{names[str(image["id"])]}" and "{name}" both have the id '
-                f"{image['id']}. Give each image its own id."
+                f'{file}: "{names[key]}" and "{name}" both have the id {key}. Give each image its '
+                "own id."
             )
+    if not names:
+        raise UsageError(f'{file} lists no images. Fill its "images" list.')
     return names
+
+
+def id_text(value: Any) -> str:
+    """Returns an id as text. Exporters write 7 in one place, and "7" or 7.0 in another."""
+    return str(_whole_as_int(value))
+
+
+def id_value(text: str) -> int | str:
+    """Returns an id as a number if it is one."""
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
+
+
+def _whole_as_int(value: Any) -> Any:
+    """Returns 7 for 7.0, and any other value as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,19 +1,25 @@
-"""Reads caption tables in CSV, TSV and Flickr's `NAME#N caption` format."""
+"""Streams the rows of CSV, TSV and Flickr's `NAME#N caption` format."""
 
 import ast
 import csv
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from pipeline.data.sources.files import text_lines
 from pipeline.data.sources.paths import is_image_name
-from pipeline.data.sources.rows import LANGUAGE_TAG, Columns, Header, Row, image_name_in
-from pipeline.data.sources.url_tables import url_table_error
+from pipeline.data.sources.rows import (
+    LANGUAGE_TAG,
+    Columns,
+    Header,
+    MissingColumnError,
+    Row,
+    image_name_in,
+)
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 
@@ -32,13 +38,13 @@ _FLICKR_LINE = re.compile(rf"({_FLICKR_NAME})(?:{LANGUAGE_TAG})?#\d+(?: ?[\t ](.
 
 @dataclass(frozen=True)
 class _Layout:
-    """How a delimited file is written, and which columns hold the image and the captions."""
+    """How a delimited file is written, and which columns hold the image and the texts."""
 
     delimiter: str
     first_line: int
     header: list[str]
     image: int
-    captions: list[int]
+    texts: list[int]
     padded: bool
     """A space follows each delimiter."""
     quoted: bool = True
@@ -56,7 +62,7 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
             raise UsageError(
                 f"{file} is in Flickr's format, which has no split column. Use --only."
             )
-        yield from flickr_rows(file, layout)
+        yield from _flickr_rows(file, layout)
         return
     if layout.delimiter == "\t":  # some TSV files quote as CSV does, and others never quote
         try:
@@ -70,18 +76,19 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
             )
             layout = replace(layout, quoted=False)
     width, split = len(layout.header), columns.split_position(layout.header)
-    image, caption = layout.image, layout.captions[0]
-    header = Header(layout.delimiter, layout.header[image], layout.header[caption], image < caption)
+    image, text = layout.image, layout.texts[0]
+    names, split_name = layout.header, "" if split is None else layout.header[split]
+    header = Header(layout.delimiter, names[image], names[text], split_name, image < text)
     for number, cells in _records(file, layout):
         if not "".join(cells).strip() or cells == layout.header:  # joined files repeat the header
             continue
         flaw = None
         if "".join(cells[width:]).strip():
-            flaw = f"has {len(cells)} cells, not {width}: quote captions with {layout.delimiter!r}"
+            flaw = f"has {len(cells)} cells, not {width}: quote text with {layout.delimiter!r}"
         cells += [""] * (width - len(cells))
-        captions = [_parse_caption_cell(cells[position]) for position in layout.captions]
+        texts = [_parse_cell(cells[position]) for position in layout.texts]
         own_split = None if split is None else cells[split]
-        yield Row(f"{file.name} line {number}", cells[image], captions, flaw, header, own_split)
+        yield Row(f"{file.name} line {number}", cells[image], texts, flaw, header, own_split)
 
 
 def _find_layout(file: Location, columns: Columns) -> _Layout | int:
@@ -89,54 +96,54 @@ def _find_layout(file: Location, columns: Columns) -> _Layout | int:
     top = enumerate(islice(text_lines(file), HEADER_WITHIN_LINES), 1)
     lines = [(number, line) for number, line in top if line.strip(f"{DELIMITERS} \r\n")]
     if not lines:
-        raise UsageError(f"{file} is empty. Give it a row for each image and caption.")
+        raise UsageError(f"{file} is empty. Give it a row for each image.")
+    needs_header = columns != Columns(kinds=columns.kinds) or "label" in columns.kinds
     possible_headers: list[tuple[int, list[str]]] = []
     for number, line in lines:
-        if is_flickr_line(line):
+        if "label" not in columns.kinds and _FLICKR_LINE.fullmatch(line.rstrip("\r\n")):
             return number
         readings = {delimiter: _split_line(line, delimiter) for delimiter in DELIMITERS}
         for delimiter, cells in readings.items():
             if columns.are_in(cells):
-                image, captions = columns.positions(cells, f"{file} line {number}")
+                image, texts = columns.positions(cells, f"{file} line {number}")
                 padded = f"{delimiter} " in line
-                return _Layout(delimiter, number + 1, cells, image, captions, padded)
+                return _Layout(delimiter, number + 1, cells, image, texts, padded)
         if any(_names_an_image(cell) for cells in readings.values() for cell in cells):
             if any(len(cells) > 1 for _, cells in possible_headers):
                 break
-            if columns == Columns() and (layout := _headerless_layout(number, line, readings)):
+            if not needs_header and (layout := _headerless(number, line, _names_an_image)):
                 return layout
             if any(len(cells) > 1 for cells in readings.values()):
                 break
         possible_headers.append((number, max(readings.values(), key=len)))
-    _refuse_urls_without_header(file, lines[0][1])
+    if not needs_header and (layout := _headerless(*lines[0], _is_url)):  # Conceptual Captions
+        return layout
     if possible_headers:
         number, header = max(possible_headers, key=lambda each: sum(map(bool, each[1])))
         try:
             columns.positions(header, f"{file} line {number}")
         except UsageError as error:
-            raise UsageError(
+            raise type(error)(
                 f"{error} If that line is not a header, add a header above it."
             ) from error
-    raise UsageError(f'{file} has no header. Add a first line such as "image,caption".')
+    example = ",".join(dict.fromkeys(columns.kinds))
+    raise MissingColumnError(f'{file} has no header. Add a first line such as "{example}".')
 
 
-def _refuse_urls_without_header(file: Location, first_line: str) -> None:
-    """Raises UsageError if the first line is a URL and a caption, as in Conceptual Captions."""
-    for delimiter in DELIMITERS:
-        cells = _split_line(first_line, delimiter)
-        urls = [cell.startswith(("http://", "https://")) for cell in cells]
-        if sorted(urls) == [False, True]:
-            raise url_table_error(file, cells[urls[1]], Header(delimiter, "", "", urls[0]))
-
-
-def _headerless_layout(number: int, line: str, readings: dict[str, list[str]]) -> _Layout | None:
+def _headerless(number: int, line: str, is_image: Callable[[str], bool]) -> _Layout | None:
     """Returns the layout if the line has two columns of which one names an image, else None."""
-    for delimiter, cells in readings.items():
-        named = [position for position, cell in enumerate(cells) if _names_an_image(cell)]
+    for delimiter in DELIMITERS:
+        cells = _split_line(line, delimiter)
+        named = [position for position, cell in enumerate(cells) if is_image(cell)]
         if named in ([0], [1]) and len(cells) > 1 and not any(cells[2:]):
             padded = line.startswith(f"{cells[0]}{delimiter} ")
             return _Layout(delimiter, number, ["", ""], named[0], [1 - named[0]], padded)
     return None
+
+
+def _is_url(cell: str) -> bool:
+    """True if the cell holds a web address."""
+    return cell.startswith(("http://", "https://"))
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:
@@ -188,7 +195,7 @@ def _names_an_image(cell: str) -> bool:
     return is_image_name(image_name_in(cell))
 
 
-def _parse_caption_cell(cell: str) -> object:
+def _parse_cell(cell: str) -> object:
     """Returns the list in a cell, as JSON, pandas or NumPy write one, or else the text."""
     if cell.startswith("[") and _LIST.fullmatch(cell):
         with suppress(ValueError):
@@ -198,12 +205,7 @@ def _parse_caption_cell(cell: str) -> object:
     return cell
 
 
-def is_flickr_line(line: str) -> bool:
-    """True if the line has Flickr's form, `NAME.jpg#N caption` or `NAME.jpg#TAG#N caption`."""
-    return bool(_FLICKR_LINE.fullmatch(line.rstrip("\r\n")))
-
-
-def flickr_rows(file: Location, first_line: int) -> Iterator[Row]:
+def _flickr_rows(file: Location, first_line: int) -> Iterator[Row]:
     """Yields the rows of a file in Flickr's format, where quotes are part of the caption."""
     for number, line in enumerate(text_lines(file), 1):
         if number >= first_line and line.strip():

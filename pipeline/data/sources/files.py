@@ -2,19 +2,21 @@
 
 import hashlib
 import io
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
-from pipeline.data.images.decoding import BadImageError, require_file_size
-from pipeline.data.sources.listing import Reject
-from pipeline.data.sources.paths import candidate_paths, is_junk_file
+from pipeline.data.sources.paths import is_junk_file
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors
+
+log = logging.getLogger(__name__)
 
 READS_AT_ONCE = 32
 MAX_LINE_CHARACTERS = 10_000_000
@@ -47,32 +49,16 @@ def text_lines(file: Location) -> Iterator[str]:
 
 def identity_of(*files: Location) -> str:
     """Returns a fingerprint of the files' contents."""
-    checksums = []
-    for file in files:
-        digest = hashlib.sha256()
-        with access_errors(file, "read"), file.open() as content:
-            while piece := content.read(2**20):
-                digest.update(piece)
-        checksums.append(digest.hexdigest())
-    return fingerprint(checksums)
+    return fingerprint(list(map(checksum_of, files)))
 
 
-def read_image_file(folder: Location, name: str) -> bytes | Reject:
-    """Returns the bytes of an image file under any spelling, or a reject if it cannot be read."""
-    for file in candidate_paths(folder, name):
-        try:
-            if file.is_local:
-                require_file_size(file.size())
-            return file.read_bytes()
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
-            continue
-        except BadImageError as error:
-            return Reject(name, str(error))
-        except OSError as error:
-            if not file.is_local:  # an outage is not the image's fault
-                raise
-            return Reject(name, f"it cannot be read: {error.strerror}")
-    return Reject(name, f"there is no such file under {folder}")
+def checksum_of(file: Location) -> str:
+    """Returns the SHA-256 of a file of any size."""
+    digest = hashlib.sha256()
+    with access_errors(file, "read"), file.open() as content:
+        while piece := content.read(2**20):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 def visible_names(folder: Location) -> Iterator[str]:
@@ -87,25 +73,48 @@ def visible_names(folder: Location) -> Iterator[str]:
             yield from (entry.name for entry in entries if not is_junk_file(entry.name))
 
 
-def visible_files(folder: Location) -> Iterator[str]:
-    """Yields the relative paths below a folder, in any order, without hidden and junk files."""
+def visible_files(folder: Location, *, skip_locked: bool = False) -> Iterator[str]:
+    """Yields the relative paths below a folder, in any order, without hidden and junk files.
+
+    With `skip_locked`, a local folder that may not be listed gives a warning and not an error.
+    """
     with access_errors(folder, "read"):
         if folder.is_local:
-            yield from _walk(folder.path, "", ())
+            yield from _walk(folder.path, "", (), skip_locked)
         else:
             yield from (path for path in folder.files() if not is_junk_file(path))
 
 
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+def file_sizes(folder: Location, paths: Iterable[str]) -> dict[str, int]:
+    """Returns the size of each of these files below a folder. A broken link has the size 0."""
+    with access_errors(folder, "read"):
+        if not folder.is_local:
+            listed = folder.files()
+            return {path: listed.get(path, 0) for path in paths}
+        top, sizes = folder.path, dict.fromkeys(paths, 0)
+        for path in sizes:
+            with suppress(FileNotFoundError):
+                sizes[path] = os.path.getsize(f"{top}/{path}")
+        return sizes
+
+
+def _walk(folder: str, prefix: str, above: tuple[str, ...], skip_locked: bool) -> Iterator[str]:
     """Yields the visible files below a local folder, following links but not cycles."""
     if (real := os.path.realpath(folder)) in above:  # a link to one of its own parent folders
         return
-    with os.scandir(folder) as entries:
+    try:
+        entries = os.scandir(folder)
+    except PermissionError as error:
+        if not skip_locked:
+            raise
+        log.warning("%s is left out: %s.", folder, error.strerror)
+        return
+    with entries:
         for entry in entries:
             if is_junk_file(entry.name):
                 continue
             if entry.is_dir():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real), skip_locked)
             else:
                 yield prefix + entry.name
 

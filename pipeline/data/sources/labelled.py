@@ -1,142 +1,183 @@
-"""Reads classification datasets: ImageNet's class folders and iNaturalist's JSON files.
+"""The training and validation images of a classifier, from any source of labels."""
 
-In ImageNet's layout, `train/` and `val/` each have one folder per class.
-"""
+from __future__ import annotations
 
-from functools import partial
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from pipeline.data.images.decoding import IMAGE_SUFFIXES
-from pipeline.data.sources.coco import entries, file_names, read_json
-from pipeline.data.sources.files import identity_of
-from pipeline.data.sources.listing import FileSplit, Listing, Reject, Sample
-from pipeline.data.sources.paths import image_folder, is_junk_file, normalise_path
-from pipeline.errors import UsageError, shortened_list
+from pipeline.data.content import Checksums, Hasher, ImageFiles
+from pipeline.data.image_set import ImageSet, Reject, Sample, too_many_rejected
+from pipeline.data.sources.class_folders import LABEL_LAYOUTS
+from pipeline.data.sources.readers import open_images
+from pipeline.data.sources.split_names import SPLIT_WORDS, USUAL_SPLITS
+from pipeline.data.sources.tables import is_table_name
+from pipeline.errors import UsageError, count_with_noun, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors
 
+log = logging.getLogger(__name__)
 
-def has_class_folders(root: Location) -> bool:
-    """True if the root has the folders `train/` and `val/`."""
-    with access_errors(root, "read"):
-        return (root / "train").is_folder() and (root / "val").is_folder()
+MOST_HELD_OUT = 10_000
+"""A larger dataset holds out a smaller share, but still an image of each class."""
+
+_GENERIC_WORDS = {"", "labels", "label", "metadata", "data", "annotations", "images", *SPLIT_WORDS}
 
 
-def class_folder_splits(root: Location) -> list[FileSplit]:
-    """Returns the training and validation splits of class folders, with training's classes."""
-    if not has_class_folders(root):
+def class_folder_splits(root: Location, use_test: bool = True) -> list[ImageSet]:
+    """Returns the `train` and `val` splits of class folders, or of any other source of labels.
+
+    No image is read. A test split stands in for a missing validation split. Without `use_test` it
+    does not, and `train` alone is returned.
+    """
+    train, val, _ = _read_splits(root, use_test)
+    if not val and use_test:
         raise UsageError(
-            f"{root} has no class folders: expected {root / 'train'}/CLASS/IMAGE and "
-            f"{root / 'val'}/CLASS/IMAGE. Give the folder that holds train/ and val/."
+            f"{root} has no labelled validation images: expected {root / 'val'}/CLASS/IMAGE. Put "
+            "each in a folder named after its class; ImageNet's validation archive unpacks "
+            "without them."
         )
-    with access_errors(root, "read"):
-        files = {split: _file_sizes(root / split) for split in ("train", "val")}
-    classes = _classes(root / "train", files["train"])
-    if len(classes) < 2:
-        raise UsageError(f"{root / 'train'} has one class. It needs two class folders or more.")
-    if unknown := sorted(set(_classes(root / "val", files["val"])) - set(classes)):
-        raise UsageError(
-            f"{root / 'val'} has classes with no image in {root / 'train'}: "
-            f"{shortened_list(unknown)}. Use the same folder names under train/ and val/."
+    _require_classes(train.classes, val.samples() if val else (), root)
+    return [train, val] if val else [train]
+
+
+def dataset_name(root: Location) -> str:
+    """Returns the name of a dataset's folder or table. A name like `labels.csv` is passed over."""
+    own = root.name.rpartition(".")[0] if is_table_name(root.name) else root.name
+    is_generic = set(re.split(r"[\W_]+", own.lower())) <= _GENERIC_WORDS
+    return (root.parent.name or own) if is_generic else own
+
+
+@dataclass(frozen=True)
+class LabelledDataset:
+    """Readable training and validation images, in an order that their bytes and labels decide."""
+
+    train: ImageSet
+    val: ImageSet
+    classes: tuple[str, ...]
+    held_out: bool
+    """True if the user gave no validation set, so `val` was taken from the training images."""
+    left_out: list[Reject]
+    identity: str
+    files: ImageFiles
+
+    @staticmethod
+    def read(
+        root: Location, hasher: Hasher, *, keep_order: bool = False, use_test: bool = True
+    ) -> LabelledDataset:
+        """Reads the labels, and each image once. Raises UsageError if no classifier can train.
+
+        With `keep_order`, given splits stay as they are listed, unreadable images included. Their
+        names then count for the identity, and nothing is stored for each image.
+        """
+        given, scored, unlabelled = _read_splits(root, use_test)
+        if keep_order and scored:
+            _require_classes(given.classes, scored.samples(), root)
+            identity = fingerprint([given.identity, scored.identity])
+            images = ImageFiles.read(root, given.files(), scored.files(), hasher)
+            return LabelledDataset(given, scored, given.classes, False, [], identity, images)
+        files = [*given.files(), *(scored.files() if scored else ())]
+        known = Checksums.read(root, files, hasher)
+        faulty = [Reject(str(file), flaw) for file, flaw in known.flaws.items()]
+        if too_many_rejected(len(faulty), len(files)) or len(faulty) == len(files):
+            raise UsageError(
+                f"{root}: {len(faulty):,} of {len(files):,} images are missing or cannot be read, "
+                f'such as "{faulty[0].source}": {faulty[0].reason}. Fix or remove them.'
+            )
+        if left_out := [*faulty, *unlabelled]:
+            log.warning(
+                'Left out of %s: %s, such as "%s": %s. The run\'s left_out.csv lists them.',
+                *(root, count_with_noun(len(left_out), "image")),
+                *(left_out[0].source, left_out[0].reason),
+            )
+        train = _readable(given, known, root)
+        val = scored and _readable(scored, known, root)
+        classes = tuple(sorted({sample.label for sample in train.samples()}))
+        _require_classes(classes, val.samples() if val else (), root)
+        _warn_of_disputed_images(train.samples(), root)
+        train, val = (train, val) if val else train.hold_out(MOST_HELD_OUT)
+        if not val.samples():
+            raise UsageError(
+                f"{root} leaves no image to validate on. At least one class needs two different "
+                "images. Add images, or add readable images under val/."
+            )
+        identity = fingerprint(
+            [[(each.checksum[:24], each.label) for each in own.samples()] for own in (train, val)]
         )
-    return [
-        FileSplit(
-            split,
-            root / split,
-            fingerprint([classes, sizes]),
-            partial(_class_folder_listing, root / split, list(sizes), classes),
+        train, val = (
+            ImageSet(name, root, f"{name} {identity}", own.entries, classes)
+            for name, own in (("train", train), ("val", val))
         )
-        for split, sizes in files.items()
+        images = ImageFiles.read(root, train.files(), val.files(), hasher, known)
+        return LabelledDataset(train, val, classes, not scored, left_out, identity, images)
+
+
+def _read_splits(root: Location, use_test: bool) -> tuple[ImageSet, ImageSet | None, list[Reject]]:
+    """Returns the split to train on, the one to score on if any, and the images without labels."""
+    splits = {each.name: each.read() for each in open_images([root], "labels")}
+    labelled = {name: each for name, each in splits.items() if each.samples()}
+    if "train" not in labelled:
+        raise UsageError(f"{root} has no labelled training images. {LABEL_LAYOUTS}")
+    if others := [name for name in labelled if name not in (*USUAL_SPLITS, "trainval")]:
+        raise UsageError(f'{root} has the split "{others[0]}". Use train, val or test.')
+    scored = labelled.get("val") or (labelled.get("test") if use_test else None)
+    if scored and scored.name == "test":
+        log.info("%s has no validation split, so its test split is used for validation.", root)
+    elif "test" in labelled:
+        log.info("The test split of %s is not used. `virtex predict` can run on it.", root)
+    rejects = [  # a competition's test images have no labels
+        replace(each, source=str(each.folder / each.source)) if each.folder else each
+        for name, own in splits.items()
+        if name != "test"
+        for each in own.rejects()
     ]
+    train = labelled["train"]
+    return train, scored and replace(scored, name="val", classes=train.classes), rejects
 
 
-def _file_sizes(folder: Location) -> dict[str, int]:
-    """Returns the size of each file below the folder, without hidden and junk files."""
-    return {path: size for path, size in folder.files().items() if not is_junk_file(path)}
-
-
-def _class_of(path: str) -> str:
-    """Returns an image's class, which is the first folder in its path."""
-    return normalise_path(path.partition("/")[0])
-
-
-def _is_labelled_image(path: str) -> bool:
-    """True if the path names an image inside a class folder."""
-    return "/" in path and path.lower().endswith(IMAGE_SUFFIXES)
-
-
-def _classes(folder: Location, paths: dict[str, int]) -> tuple[str, ...]:
-    """Returns the sorted names of the class folders with images, or raises if there are none."""
-    if classes := {_class_of(path) for path in paths if _is_labelled_image(path)}:
-        return tuple(sorted(classes))
-    raise UsageError(
-        f"{folder} has no images in class folders. Put each image in a folder named after its "
-        "class; ImageNet's validation archive unpacks without them."
-    )
-
-
-def _class_folder_listing(folder: Location, paths: list[str], classes: tuple[str, ...]) -> Listing:
-    """Lists the images in class folders as samples, and all other files as rejects."""
-    samples, rejects = [], []
-    for path in paths:
-        if _is_labelled_image(path):
-            samples.append(Sample(path, categories=(_class_of(path),)))
-        else:
-            why = "it is not named like an image" if "/" in path else "it is in no class folder"
-            rejects.append(Reject(path, why))
-    return Listing(folder, [*samples, *rejects], classes, needs_captions=False)
-
-
-def inaturalist_splits(root: Location) -> list[FileSplit]:
-    """Returns the training and validation splits of iNaturalist 2018, or of class folders."""
+def _readable(split: ImageSet, known: Checksums, root: Location) -> ImageSet:
+    """Returns a split's readable images in the order of their checksums, named from the root."""
     with access_errors(root, "read"):
-        for folder in (root, root / "annotations"):
-            files = {split: folder / f"{split}2018.json" for split in ("train", "val")}
-            if all(file.is_file() for file in files.values()):
-                return _json_splits(root, files)
-    if has_class_folders(root):
-        return class_folder_splits(root)
-    raise UsageError(
-        f"{root} is not iNaturalist: expected train2018.json, val2018.json and train_val2018/ "
-        "there, or train/ and val/ with class folders. Give the folder that holds them."
-    )
+        folder = root if root.is_folder() else root.parent
+    start, samples = f"{str(folder).rstrip('/')}/", []
+    for sample in known.added_to(split).samples():
+        if (file := sample.file) not in known.flaws:
+            if (path := str(file)).startswith(start) or (file.is_local and folder.is_local):
+                sample = replace(sample, source=path.removeprefix(start), folder=folder)
+            samples.append(sample)
+    return replace(split, entries=sorted(samples, key=lambda each: (each.checksum, each.label)))
 
 
-def _json_splits(root: Location, files: dict[str, Location]) -> list[FileSplit]:
-    """Returns the splits that iNaturalist's annotation files describe."""
-    train = read_json(files["train"])
-    # By id: the published names are anonymised.
-    categories = entries(files["train"], train, "categories", "id")
-    classes = tuple(dict.fromkeys(str(category["id"]) for category in categories))
-    identity = identity_of(*files.values())
-    splits = []
-    for split, file in files.items():
-        samples, rejects = _json_samples(
-            file, train if split == "train" else read_json(file), classes
-        )
-        if not image_folder([sample.source for sample in samples], [root]):
-            example = f'no image "{samples[0].source}"' if samples else "no labelled image"
-            raise UsageError(f"{file}: {example} under {root}. Unpack the images there.")
-        read = partial(Listing, root, [*samples, *rejects], classes, needs_captions=False)
-        splits.append(FileSplit(split, file, f"{split} {identity}", read))
-    return splits
-
-
-def _json_samples(
-    file: Location, content: object, classes: tuple[str, ...]
-) -> tuple[list[Sample], list[Reject]]:
-    """Returns the labelled samples and the rejects of one iNaturalist annotation file."""
-    names = file_names(file, content)
-    labels: dict[str, str] = {}
-    for entry in entries(file, content, "annotations", "image_id", "category_id"):
-        image, label = str(entry["image_id"]), str(entry["category_id"])
-        if labels.setdefault(image, label) != label:
-            raise UsageError(f"{file}: image {image} has two categories. Give it one.")
-    if unknown := sorted(set(labels.values()) - set(classes)):
+def _require_classes(classes: Sequence[str], val: Sequence[Sample], root: Location) -> None:
+    """Raises UsageError unless the training images have several classes, and all of `val`."""
+    if len(classes) < 2:
         raise UsageError(
-            f"{file}: category {shortened_list(unknown)} is not in the training file's "
-            '"categories". Add it there.'
+            f"{root} has training images of {shortened_list(classes) or 'no class'} only. It "
+            "needs two classes or more."
         )
-    samples = [Sample(name, (), (labels[key],)) for key, name in names.items() if key in labels]
-    rejects = [Reject(name, "it has no label") for key, name in names.items() if key not in labels]
-    rejects += [Reject(f"image id {k}", 'it is not in "images"') for k in labels if k not in names]
-    return samples, rejects
+    if unknown := sorted({sample.label for sample in val} - set(classes)):
+        raise UsageError(
+            f"{root} has validation images of classes without training images: "
+            f"{shortened_list(unknown)}. Use the same class names for training and validation."
+        )
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[name.casefold()].append(f'"{name}"')
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        log.warning(
+            "These labels differ only in letter case, and are separate classes: %s.",
+            shortened_list(alike),
+        )
+
+
+def _warn_of_disputed_images(samples: Sequence[Sample], root: Location) -> None:
+    """Warns of images whose copies have different labels."""
+    first: dict[str, Sample] = {}
+    others = {s.checksum: s for s in samples if first.setdefault(s.checksum, s).label != s.label}
+    for checksum in list(others)[:1]:
+        log.warning(
+            "Identical images with different labels in %s: %d, such as %s and %s.",
+            *(root, len(others), first[checksum].file, others[checksum].file),
+        )

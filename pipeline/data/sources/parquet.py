@@ -6,15 +6,15 @@ import posixpath
 import re
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from fsspec.spec import AbstractBufferedFile
 
-from pipeline.data.sources.listing import PackedImage, Reject
+from pipeline.data.image_set import Entry, PackedImage, Reject, Sample
 from pipeline.data.sources.records import Fields, Record
-from pipeline.data.sources.rows import Columns, Row, row_entries
-from pipeline.data.sources.split_names import RowSplit, row_splits
+from pipeline.data.sources.rows import Columns, Row, RowSplit, row_splits
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.storage import Location, access_errors
 
@@ -48,9 +48,10 @@ class ParquetPack:
     label: str
     """The file's name in its source. The samples' names start with it."""
     fields: Fields
-    split: RowSplit | None
+    split: RowSplit
     groups: tuple[tuple[int, int], ...]
     """The number of each row group, and how many rows of the file come before it."""
+    with_captions: bool
 
     def images(self) -> Iterator[PackedImage]:
         """Yields the image and the entries of each row."""
@@ -59,9 +60,7 @@ class ParquetPack:
                 records = _records(table, self.fields.used, IMAGES_AT_ONCE, [group])
                 for number, record in enumerate(records, before + 1):
                     row = self.fields.row(f"{self.label} row {number}", record)
-                    if not self.split:
-                        yield self._image(number, row)
-                    elif self.split.takes(row.split):
+                    if self.split.takes(row.split):
                         yield self._image(number, self.split.checked(row))
 
     def _image(self, number: int, row: Row) -> PackedImage:
@@ -72,14 +71,19 @@ class ParquetPack:
         if not isinstance(content := cell.get("bytes"), bytes):
             reason = row.no_image or f"{row.where} holds no image bytes"
             return PackedImage(number, "", None, [Reject(name, reason)])
-        return PackedImage(number, path, content, list(row_entries(name, row)))
+        entries: list[Entry] = (
+            [*row.caption_entries(name)] if self.with_captions else [Sample(name)]
+        )
+        return PackedImage(number, path, content, entries)
 
 
 def has_name_column(file: Location, columns: Columns) -> bool:
     """True if the column that a table's reader would take for the image holds no bytes."""
     with access_errors(file, "read"), _opened(file) as table:
         schema = table.schema_arrow
-        return any(not _bytes_kind(schema[n].type) for n in columns.image_positions(schema.names))
+        return any(
+            not _bytes_kind(schema[n].type) for n in columns.candidates(schema.names, "image")
+        )
 
 
 def embedded_column(file: Location, columns: Columns) -> str | None:
@@ -88,12 +92,13 @@ def embedded_column(file: Location, columns: Columns) -> str | None:
         names = table.schema_arrow.names
         kinds = {field.name: _bytes_kind(field.type) for field in table.schema_arrow}
         held = [name for name in names if kinds[name] and _has_bytes(table.metadata, name)]
+    named = [names[position] for position in columns.candidates(names, "image")]
     if columns.image:
-        return next((names[n] for n in columns.image_positions(names) if names[n] in held), None)
+        return next((name for name in named if name in held), None)
     found = (
         [name for name in held if _IMAGE_BYTES.fullmatch(name)]
         or [name for name in held if kinds[name] == "image"]
-        or ([] if columns.image_positions(names) else held)  # else it may be a hash or a vector
+        or ([] if named else held)  # else it may be a hash or a vector
     )
     if len(found) > 1:
         raise UsageError(
@@ -103,29 +108,22 @@ def embedded_column(file: Location, columns: Columns) -> str | None:
     return next(iter(found), None)
 
 
-def parquet_packs(
-    file: Location, label: str, columns: Columns
-) -> dict[str | None, list[ParquetPack]]:
-    """Divides a file with image bytes into packs, by the split that its split column gives.
+def parquet_packs(file: Location, label: str, columns: Columns) -> list[ParquetPack]:
+    """Divides a file with image bytes into packs, each with the rows of one split.
 
-    Without that column the key is None, and only the file's footer is read.
+    Only the file's footer and its split column are read.
     """
     with access_errors(file, "read"), _opened(file) as table:
         fields = Fields.find(table.schema_arrow.names, columns, str(file), "parquet")
-        groups = range(table.num_row_groups)
-        whole = ParquetPack(file, label, fields, None, ())
-        if not fields.split:
-            return {None: _divide(whole, table.metadata, groups)}
-        values = [_distinct(table, fields.split, group) for group in groups]
-        splits = row_splits((value for each in values for value in each), file, fields.split)
-        return {
-            split.name: _divide(
-                replace(whole, split=split),
-                table.metadata,
-                {group for group in groups if any(map(split.takes, values[group]))},
+        column, groups = fields.header.split, range(table.num_row_groups)
+        cells = [_distinct(table, column, group) if column else {None} for group in groups]
+        return [
+            ParquetPack(file, label, fields, split, own, "caption" in columns.kinds)
+            for split in row_splits(chain.from_iterable(cells), file, column, columns)
+            for own in _divide(
+                table.metadata, {n for n in groups if any(map(split.takes, cells[n]))}
             )
-            for split in splits
-        }
+        ]
 
 
 def _distinct(table: Any, column: str, group: int) -> set[object]:
@@ -134,8 +132,8 @@ def _distinct(table: Any, column: str, group: int) -> set[object]:
     return {cell if isinstance(cell, str | int) else None for cell in cells}
 
 
-def _divide(whole: ParquetPack, metadata: Any, wanted: Container[int]) -> list[ParquetPack]:
-    """Returns packs of the wanted row groups, each of about the usual size."""
+def _divide(metadata: Any, wanted: Container[int]) -> list[tuple[tuple[int, int], ...]]:
+    """Divides the wanted row groups into the `groups` of packs, each of about the usual size."""
     packs: list[list[tuple[int, int]]] = []
     before, filled = 0, 1.0
     for number in range(metadata.num_row_groups):
@@ -146,7 +144,7 @@ def _divide(whole: ParquetPack, metadata: Any, wanted: Container[int]) -> list[P
             packs[-1].append((number, before))
             filled += max(group.total_byte_size / BYTES_PER_PACK, group.num_rows / ROWS_PER_PACK)
         before += group.num_rows
-    return [replace(whole, groups=tuple(groups)) for groups in packs]
+    return list(map(tuple, packs))
 
 
 def _bytes_kind(kind: Any) -> str | None:

@@ -2,14 +2,14 @@
 
 import posixpath
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, product
 
 from pipeline.data.images.decoding import IMAGE_SUFFIXES
-from pipeline.errors import UsageError
 from pipeline.io.storage import Location, access_errors
 
 MOST_SPELLINGS = 32
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 _JUNK_NAMES = ("thumbs.db", "desktop.ini", "__macosx")
 # Formats that we may be unable to decode. They are listed as rejects, not skipped silently.
@@ -38,6 +38,11 @@ def is_junk_file(path: str) -> bool:
 def is_image_name(name: str) -> bool:
     """True if the name has an image extension, even of a format that we cannot decode."""
     return name.lower().endswith(IMAGE_SUFFIXES + _UNREAD_IMAGE_SUFFIXES)
+
+
+def is_tar_name(name: str) -> bool:
+    """True if the name has the extension of a plain or gzipped tar."""
+    return name.lower().endswith(TAR_SUFFIXES)
 
 
 def candidate_paths(folder: Location, name: str) -> Iterator[Location]:
@@ -80,7 +85,7 @@ def _spellings(name: str) -> Iterator[str]:
         yield name
 
 
-def image_folder(names: Sequence[str], places: Sequence[Location]) -> Location | None:
+def image_folder(names: Sequence[str], places: Iterable[Location]) -> Location | None:
     """Returns the first of the places that holds any of about ten of the images, or None."""
     spread = names[:: max(1, len(names) // 10)]
     for place in places:
@@ -88,11 +93,3 @@ def image_folder(names: Sequence[str], places: Sequence[Location]) -> Location |
             if place.is_folder() and any(find_file(place, name) for name in spread):
                 return place
     return None
-
-
-def images_not_found_error(file: Location, example: str, place: Location) -> UsageError:
-    """Returns the error for a captions file whose images cannot be found."""
-    return UsageError(
-        f'{file}: no image "{example}" under {place} or beside the file. '
-        "Pass the image folder with --images."
-    )

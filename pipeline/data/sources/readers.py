@@ -1,28 +1,147 @@
-"""Opens any source of images."""
+"""`open_images`: detects the format of each source of images, and reads it into `ImageSet`s.
 
+To add a format, write a function from a `Source` to its image sets, and list it in `READERS`. A new
+kind of table needs only a function that yields its rows, in `tables.TABLE_FORMATS`.
+"""
+
+import logging
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from itertools import chain, islice
 
 from PIL import Image
 
-from pipeline.data.image_set import Entry, ImageSet, Pack, PackedImage, Reject, Sample, Stream
-from pipeline.data.sources import listing
-from pipeline.data.sources.files import visible_files
-from pipeline.data.sources.label_tables import is_table_name, listed_images
-from pipeline.data.sources.paths import is_image_name
-from pipeline.data.sources.recognise import open_caption_source
-from pipeline.data.sources.rows import Columns
+from pipeline.data.external_sort import ExternalSorter
+from pipeline.data.image_set import Entry, ImageSet, Sample, Stream
+from pipeline.data.sources import caption_folders, coco, exports, tables, tars
+from pipeline.data.sources.class_folders import LABEL_LAYOUTS, read_labelled_folder
+from pipeline.data.sources.files import visible_files, visible_names
+from pipeline.data.sources.json_files import json_kind
+from pipeline.data.sources.paths import TAR_SUFFIXES, find_file, is_image_name, is_tar_name
+from pipeline.data.sources.patterns import matching_places, shared_folder
+from pipeline.data.sources.rows import Columns, Kind
 from pipeline.data.sources.sample_list import SampleList
-from pipeline.data.sources.tars import Tar, converted
-from pipeline.errors import UsageError
-from pipeline.io.storage import Location
+from pipeline.data.sources.source import Need, Source
+from pipeline.data.sources.split_names import (
+    split_in_path,
+    split_named,
+    splits_of_files,
+    splits_of_folders,
+)
+from pipeline.errors import UsageError, shortened_list
+from pipeline.io.serialization import fingerprint
+from pipeline.io.storage import Location, access_errors
 
-Need = Literal["captions", "labels", "boxes", "images"]
+log = logging.getLogger(__name__)
+
 Given = str | os.PathLike[str] | Image.Image
+
+_TEXT_KINDS: dict[Need, Kind] = {"captions": "caption", "labels": "label"}
+_UNREAD_SUFFIXES = (".zip", ".gz", ".xlsx", ".xls", ".ods", ".arrow")
+_EXPECTED: dict[Need, str] = {
+    "captions": (
+        "Give a table of captions, tars, Parquet files, or a folder with one of these: "
+        "annotations/captions_train2017.json beside train2017/, a metadata.jsonl, or a .txt or "
+        ".caption file beside each image."
+    ),
+    "labels": LABEL_LAYOUTS,
+    "boxes": (
+        "Give the unpacked folder of an export as COCO JSON or as Pascal VOC XML, with its images."
+    ),
+    "images": (
+        "Give image files, or a folder or a table of them. `virtex embed` and `virtex caption` "
+        "also take a sharded dataset's name as --data."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """One format of sources."""
+
+    read: Callable[[Source], list[ImageSet]]
+    """Returns a source's sets, or none if it has another format. A set's name may be empty."""
+    gives: tuple[Need, ...]
+    suffixes: tuple[str, ...] = ()
+    """The extensions of the files that it reads."""
+    folders: bool = False
+    """True if it reads folders. If it reads files too, it takes all those given as one source."""
+
+
+def _read_json(source: Source) -> list[ImageSet]:
+    """Reads a `.json` file: COCO's format, or any other as a table."""
+    is_coco = json_kind(source.place) == "coco"
+    return coco.read_file(source) if is_coco else tables.read_table(source)
+
+
+def _read_text(source: Source) -> list[ImageSet]:
+    """Reads a file of any other name as a table, unless its name shows that it is not text."""
+    name = source.place.name
+    is_binary = name.lower().endswith(_UNREAD_SUFFIXES) or is_image_name(name)
+    return [] if is_binary else tables.read_table(source)
+
+
+def _read_image_folder(source: Source) -> list[ImageSet]:
+    """Reads every image below a folder, in the order of their paths."""
+    folder, paths, others = source.place, ExternalSorter[str](), ExternalSorter[str]()
+    for path in visible_files(folder, skip_locked=True):
+        (paths if is_image_name(path) else others).add(path, path)
+    if len(paths) and len(others):
+        listed = shortened_list(others, 3)
+        log.warning("Left out of %s, because they have no image suffix: %s.", folder, listed)
+    entries = Stream(lambda: (Sample(path, folder=folder) for path in paths))
+    return [ImageSet("", folder, "", entries)] if len(paths) else []
+
+
+def _read_split_folders(source: Source) -> list[ImageSet]:
+    """Reads each of the folders `train/`, `val/` and so on, if they hold all of a folder's data."""
+    root = source.place
+    names = list(islice((name for name in visible_names(root) if _holds_data(root / name)), 20))
+    if names == ["data"]:
+        return _read_split_folders(source.at(root / "data"))
+    splits = {split: name for name, split in splits_of_folders(sorted(names)).items()}
+    if "train" not in splits or len(splits) < len(names):
+        return []
+    wanted, sets = source.select(splits), list[ImageSet]()
+    for split in wanted:
+        try:
+            own = _read(replace(source.at(root / splits[split]), split=None))
+        except UsageError as error:
+            hint = " To take just one folder, pass --split." if len(wanted) > 1 else ""
+            raise UsageError(f"{error}{hint}") from error
+        is_divided = len({each.name for each in own}) > 1
+        sets += own if is_divided and split == "train" else [replace(e, name=split) for e in own]
+    return sets
+
+
+def _holds_data(place: Location) -> bool:
+    """True if the location is or contains an image, a tar or a metadata file."""
+    paths = visible_files(place) if place.is_folder() else [place.name]
+    return any(caption_folders.is_metadata(p) or is_image_name(p) or is_tar_name(p) for p in paths)
+
+
+READERS = (
+    Reader(coco.read_caption_root, ("captions",), folders=True),
+    Reader(coco.read_inaturalist, ("labels",), folders=True),
+    Reader(read_labelled_folder, ("labels",), folders=True),
+    Reader(exports.read_coco_export, ("boxes",), folders=True),
+    Reader(exports.read_voc_export, ("boxes",), folders=True),
+    Reader(_read_image_folder, ("images",), folders=True),
+    Reader(_read_split_folders, ("captions",), folders=True),
+    Reader(caption_folders.read_metadata_folder, ("captions",), folders=True),
+    Reader(caption_folders.read_caption_files, ("captions",), folders=True),
+    Reader(tars.read_tars, ("captions", "images"), TAR_SUFFIXES, folders=True),
+    Reader(tables.read_parquet, ("captions", "images"), (".parquet",), folders=True),
+    Reader(tables.read_table_folder, ("captions",), folders=True),
+    Reader(_read_json, ("captions", "labels", "images"), (".json",)),
+    Reader(tables.read_table, ("captions", "labels", "images"), tuple(tables.TABLE_FORMATS)),
+    Reader(_read_text, ("captions",), ("",)),
+)
+"""The first reader that gives what is needed, and knows the source, reads it."""
 
 
 def open_images(
@@ -33,62 +152,217 @@ def open_images(
     split: str | None = None,
     columns: Columns = Columns(),  # noqa: B008
 ) -> list[ImageSet]:
-    """Detects the format of each source, and returns the splits that they make together."""
-    paths = [each if isinstance(each, str) else each.url for each in sources]
-    return [_image_set(each) for each in open_caption_source(paths, images, split, columns)]
+    """Reads files, folders and patterns, and returns the splits that they make together.
+
+    `split` selects one split of sources that have several, or names their only one. With boxes,
+    each annotation file stays a set of its own, whose name is empty if its path names no split.
+    """
+    if images:
+        with access_errors(images, "read"):
+            if not images.is_folder():
+                raise UsageError(
+                    f"There is no folder {images}. Point --images at the image folder."
+                )
+    places = matching_places(sources)
+    first = Source(places[0], need, images, split, _columns_for(need, columns))
+    opened = [(source, _read(source)) for source in _group_files(first, places)]
+    _refuse_unused_flags(first)
+    if need == "boxes":
+        return [each for _, sets in opened for each in sets]
+    by_name = defaultdict(list)
+    for each in _with_split_names(opened):
+        by_name[each.name].append(each)
+    return [replace(_join(sets), needs_captions=need == "captions") for sets in by_name.values()]
 
 
 def list_images(given: Iterable[Given]) -> Sequence[Sample]:
-    """Returns a sample for each file, each image of a folder or a table, and each Pillow image."""
+    """Returns the images to run a model on, in the given order and whatever their splits.
+
+    Each of `given` is a Pillow image, an image file, a folder, a table, a tar or a Parquet file.
+    """
     samples = SampleList()
     for number, each in enumerate(given):
         if isinstance(each, Image.Image):
             samples.append(Sample(f"image-{number}", load=each.copy))
-        elif (place := Location.parse(each)).is_folder():
-            for name in sorted(filter(is_image_name, visible_files(place))):
-                samples.append(Sample(name, folder=place, shown_as=posixpath.join(each, name)))
-        elif not place.is_file():
-            raise UsageError(f"There is no file or folder {place}. Check the path.")
-        elif is_table_name(place.name):
-            for name, file in listed_images(place).items():
-                file = file or place.parent / name
-                samples.append(Sample(file.name, folder=file.parent, shown_as=name))
         else:
-            samples.append(Sample(place.name, folder=place.parent, shown_as=os.fspath(each)))
+            for sample, content in _images_at(os.fspath(each)):
+                samples.append(sample, content)
     samples.flush()
     return samples
 
 
-@dataclass(frozen=True)
-class _Pack:
-    pack: listing.Pack
+def _images_at(path: str) -> Iterator[tuple[Sample, bytes | None]]:
+    """Yields the images at a path as the user wrote it, with their bytes if they are packed."""
+    place = Location.parse(path)
+    with access_errors(place, "read"):
+        if not (is_folder := place.is_folder()) and place.relative:
+            place = find_file(Location(place.base), place.relative) or place
+        if not (is_folder or _file_reader(place, "images")) and place.is_file():
+            yield Sample(place.name, folder=place.parent, shown_as=path), None
+            return
+    first = Source(place, "images", columns=_columns_for("images", Columns()))
+    for own in _read(_group_files(first, [place])[0]):
+        for entry in own.entries:
+            if isinstance(entry, Sample):
+                shown = posixpath.join(path, entry.source) if is_folder else entry.shown_as
+                yield replace(entry, shown_as=shown), None
+        for image in chain.from_iterable(pack.images() for pack in own.packs):
+            yield Sample(image.entries[0].source), image.content or b""
 
-    @property
-    def file(self) -> Location:
-        return self.pack.file
 
-    def images(self) -> Iterator[PackedImage]:
-        for each in self.pack.images():
-            yield PackedImage(each.position, each.name, each.content, converted(each.entries))
+def _columns_for(need: Need, given: Columns) -> Columns:
+    """Returns the columns that a table must have to give what is needed."""
+    return replace(given, kinds=("image", _TEXT_KINDS.get(need, "image")))
 
 
-def _image_set(split: listing.SourceSplit) -> ImageSet:
-    own, entries = split.read(), Stream(partial(_entries, split))
-    packs: list[Pack] = list(map(_Pack, getattr(own, "packs", ())))
-    for tars in [own] if isinstance(own, listing.TarListing) else getattr(own, "tars", ()):
-        packs += (Tar(tars.images / name, name, tars.caption_fields) for name in tars.tars)
-    tars_in = own.images if isinstance(own, listing.TarListing) else None
-    classes = getattr(own, "classes", ())
-    return ImageSet(
-        split.name, split.origin, split.identity, entries, classes, packs, True, tars_in
+def _file_reader(file: Location, need: Need) -> Reader | None:
+    """Returns the first reader of files with this name that gives what is needed."""
+    name = file.name.lower()
+    return next((r for r in READERS if need in r.gives and name.endswith(r.suffixes)), None)
+
+
+def _group_files(first: Source, places: Sequence[Location]) -> list[Source]:
+    """Returns a source for each place, but one for all the tars and one for all Parquet files.
+
+    The order is part of a dataset's identity: several Parquet files come last but for the tars.
+    """
+    groups: dict[Reader | Location, list[Location]] = defaultdict(list)
+    for place in places:
+        reader = _file_reader(place, first.need)
+        is_listed = reader and reader.folders and not (place.is_local and place.is_folder())
+        groups[reader if reader and is_listed else place].append(place)
+    sources = []
+    for key, own in groups.items():
+        folder, listed = shared_folder(own) if isinstance(key, Reader) else (own[0], {})
+        sources.append(replace(first, place=folder, listed=listed))
+    return sorted(sources, key=lambda s: (any(map(is_tar_name, s.listed)), len(s.listed) > 1))
+
+
+def _read(source: Source) -> list[ImageSet]:
+    """Returns the sets of one source, from the first reader that knows it."""
+    place, need = source.place, source.need
+    with access_errors(place, "read"):
+        is_folder = not source.listed and place.is_folder()
+        if not (source.listed or is_folder or place.is_file()):
+            raise UsageError(f"There is no {place}. {_EXPECTED[need]}")
+        if is_folder:
+            for reader in READERS:
+                if reader.folders and need in reader.gives and (sets := reader.read(source)):
+                    is_whole = len(sets) == 1 and not (sets[0].name or sets[0].packs)
+                    return _by_top_folder(source, sets[0]) if is_whole else sets
+            raise UsageError(f"{place} holds no {need}. {_EXPECTED[need]}")
+        own = _file_reader(next(iter(source.listed.values()), place), need)
+        if own and (sets := own.read(source)):
+            return sets
+    raise UsageError(
+        f"{place} is of a type that is not read. Unpack an archive. Save a spreadsheet as CSV, and "
+        f"an Arrow file as Parquet. {_EXPECTED[need]}"
     )
 
 
-def _entries(split: listing.SourceSplit) -> Iterator[Entry]:
-    own = split.read()
-    for part in [own] if isinstance(own, listing.Listing) else getattr(own, "folders", ()):
-        for e in part.entries:
-            if isinstance(e, listing.Sample):
-                yield Sample(e.source, e.captions, e.categories, e.image_id, part.images)
-            else:
-                yield Reject(e.source, e.reason, e.kind, e.filter, part.images)
+def _by_top_folder(source: Source, whole: ImageSet) -> list[ImageSet]:
+    """Divides a folder's only set, if its images lie in `train/` and in another split's folder.
+
+    That keeps the splits apart where one table describes all, or other images lie beside them.
+    """
+    root = source.place
+    if source.need not in ("captions", "labels"):
+        return [whole]
+    names = [name for name in visible_names(root) if "." not in name and split_in_path(name)]
+    splits = splits_of_folders(names)
+    if "train" not in splits.values() or len(set(splits.values())) < 2:
+        return [whole]
+    split_of = partial(_split_of_entry, root, splits)
+    found = {split_of(entry) for entry in whole.entries if isinstance(entry, Sample)}
+    if len(found) < 2 or any(name in whole.classes for name in splits):
+        return [whole]
+    return [
+        replace(
+            whole,
+            name=name,
+            identity=fingerprint([whole.identity, name]),
+            entries=Stream(partial(_entries_of_split, whole, split_of, name, found)),
+        )
+        for name in sorted(found, key=lambda name: (name != "train", name != "val"))
+    ]
+
+
+def _split_of_entry(root: Location, splits: dict[str, str], entry: Entry) -> str:
+    """Returns the split of the root's folder that an image lies in, or else `train`."""
+    path = posixpath.normpath(f"{entry.folder}/{entry.source}".replace("\\", "/"))
+    top = path.removeprefix(f"{posixpath.normpath(str(root))}/").partition("/")[0]
+    return splits.get(top, "train")
+
+
+def _entries_of_split(
+    whole: ImageSet, split_of: Callable[[Entry], str], name: str, found: set[str]
+) -> Iterator[Entry]:
+    """Yields the entries of a split. `train` takes the rejects of those that were not found."""
+    for entry in whole.entries:
+        if name == (own if (own := split_of(entry)) in found else "train"):
+            yield entry
+
+
+def _with_split_names(opened: Sequence[tuple[Source, list[ImageSet]]]) -> Iterator[ImageSet]:
+    """Yields the wanted sets of the sources. Those without a name get it from their source's."""
+    sources = [source for source, _ in opened]
+    paths = splits_of_files(_telling_paths(sources))
+    unnamed = {
+        name or "train"
+        for name, (_, sets) in zip(paths, opened, strict=True)
+        if not all(each.name for each in sets)
+    }
+    for (source, sets), path_name in zip(opened, paths, strict=True):
+        own = dict.fromkeys(each.name or path_name or "train" for each in sets)
+        is_named = any(each.name for each in sets)
+        choices = own if is_named else unnamed
+        if source.split and len(choices) == 1 and (not is_named or len(opened) == 1):
+            keeps = split_named(source.split) in own
+            yield from (replace(e, name=next(iter(own)) if keeps else source.split) for e in sets)
+        else:
+            wanted = source.select(choices)
+            named = (replace(each, name=each.name or path_name or "train") for each in sets)
+            yield from (each for each in named if each.name in wanted)
+
+
+def _telling_paths(sources: Sequence[Source]) -> list[str]:
+    """Returns the part of each source's path that may name its split.
+
+    The folder above counts only beside a source of training data, since `~/dev/` is no split.
+    """
+    places = [next(iter(s.listed.values())) if len(s.listed) == 1 else s.place for s in sources]
+    names = [place.name for place in places]
+    paths = [f"{place.parent.name}/{place.name}" for place in places]
+    differ = len({place.parent for place in places}) > 1
+    return paths if differ and "train" in map(split_in_path, paths) else names
+
+
+def _join(sets: list[ImageSet]) -> ImageSet:
+    """Returns the one set that several of a split make. Its origin is the first one's."""
+    if len(sets) == 1:
+        return sets[0]
+    if all(each.tars_in for each in sets):
+        return tars.join_tars(sets)
+    # The identity of tars says where they lie. Here they are copied, and their content is hashed.
+    identities = [each.tars[0].caption_fields if each.tars_in else each.identity for each in sets]
+    return ImageSet(
+        sets[0].name,
+        sets[0].origin,
+        fingerprint(identities),
+        Stream(partial(chain, *(each.entries for each in sets))),
+        tuple(dict.fromkeys(name for each in sets for name in each.classes)),
+        [pack for each in sorted(sets, key=lambda each: bool(each.tars_in)) for pack in each.packs],
+    )
+
+
+def _refuse_unused_flags(first: Source) -> None:
+    """Raises UsageError if the user has set a flag that no source has had a use for."""
+    flags = {
+        "--images": first.images,
+        "--image-column": first.columns.image,
+        "--caption-column": first.columns.captions,
+        "--split-column": first.columns.split,
+    }
+    for flag, value in flags.items():
+        if value and flag not in first.used_flags:
+            raise UsageError(f"{flag} does not apply to a source like {first.place}. Leave it out.")

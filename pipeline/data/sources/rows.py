@@ -1,92 +1,133 @@
-"""The rows of a caption table in any format, and the detection of its columns."""
+"""The rows of a table in any format, and which of its columns hold what."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from pipeline.data.sources.listing import Entry, Reject, Sample, caption_entries
+from pipeline.data.image_set import Entry, Reject, Sample
+from pipeline.data.sources.split_names import split_named, splits_in_column
+from pipeline.data.tokenizer import has_visible_text
 from pipeline.errors import UsageError, did_you_mean, shortened_list
+from pipeline.io.serialization import fingerprint
+from pipeline.io.storage import Location
 
 LANGUAGE_TAG = r"#[A-Za-z][\w-]*"
 """The pattern of the `#zhc` in `a.jpg#zhc#0`, as translations of Flickr's captions write it."""
 _CAPTION_NUMBER = re.compile(rf"(\.\w+)(?:{LANGUAGE_TAG})?#\d+$")
 
-# The first group with a match decides. Case, spaces and punctuation do not count.
+Kind = Literal["image", "caption", "label"]
+
+# The first pattern with a match decides. Case, spaces and punctuation do not count.
 _IMAGE_COLUMNS = (
     r"(image|img)?(file|filename|filepath|path)|(image|img|photo|picture)name",
     r"image|img|photo|picture",
     r"(image|img|photo)id|(image|img)?url",
 )
-_CAPTION_COLUMNS = (
-    r"captions?\d*",
-    r"texts?|txt|descriptions?|alt|alttext|comment|sentences?|prompt",
-    r"title|raw",
-)
+_ID_COLUMNS = (r"id|name",)  # in tables of captions, these are rarely the image
+_TEXT_COLUMNS = {
+    "caption": (
+        r"captions?\d*",
+        r"texts?|txt|descriptions?|alt|alttext|comment|sentences?|prompt",
+        r"title|raw",
+    ),
+    "label": (
+        r"(label|class|category)name",
+        r"labels?",
+        r"class(es)?",
+        r"category",
+        r"target|choice|species",
+        r"(label|class|category)id",
+    ),
+}
+_SPLIT_COLUMNS = (r"split", r"set|subset|partition")
+
+
+class MissingColumnError(UsageError):
+    """A table lacks a column that is needed."""
 
 
 @dataclass(frozen=True)
 class Header:
-    """A table's format, and what it calls its image column and its first caption column."""
+    """A table's format, and the names of the columns that are read."""
 
     kind: str
     """The delimiter, or "json", "jsonl" or "parquet"."""
     image: str
     """Empty if the table has no header."""
-    caption: str
+    text: str
+    """The first column of captions or labels."""
+    split: str = ""
     image_first: bool = True
 
 
 @dataclass(slots=True)
 class Row:
-    """One row of a caption table. `where` gives its file and line for messages."""
+    """One row of a table. `where` gives its file and line for messages."""
 
     where: str
     image: object
-    captions: list[object]
-    """One for each caption column: text, a list, or any other value."""
+    texts: list[object]
+    """One for each column of captions or labels: text, a list, or any other value."""
     flaw: str | None = None
-    """Why the row's captions cannot be used, if there is a reason."""
+    """Why the row's texts cannot be used, if there is a reason."""
     header: Header = Header("", "", "")
     split: object = None
-    """The cell of the split column, if one was named."""
+    """The cell of the split column, if there is one."""
     image_id: int | None = None
     no_image: str | None = None
     """Why the row has no image, if it names several."""
     unused_answers: int = 0
     """How many answers of a conversation are not the caption."""
 
+    def image_name(self) -> str:
+        """Returns the image's file name, or "" if the row has none."""
+        image = self.image
+        if isinstance(image, dict | bytes | list) or str(image).startswith("data:image/"):
+            raise UsageError(
+                f"{self.where} holds {image!r:.40} where the image's file name should be. Save "
+                "the images as files, and give a column of their names."
+            )
+        if isinstance(image, float) and image.is_integer():  # as pandas writes ids with gaps
+            image = int(image)
+        return image_name_in(str(image)) if isinstance(image, str | int) else ""
 
-def entries_of(rows: Iterable[Row], folder: str = "") -> Iterator[Entry]:
-    """Yields the samples and rejects of the rows, with `folder` put before each image name."""
-    for row in rows:
-        if name := _image_name(row):
-            yield from row_entries(folder + name, row)
+    def caption_entries(self, name: str, folder: Location | None = None) -> Iterator[Entry]:
+        """Yields the samples and rejects of a row of captions, whose image has this name."""
+        for _ in range(self.unused_answers):
+            reason = f"only the first answer about the image in {self.where} is used"
+            yield Reject(name, reason, "caption", folder=folder)
+        if self.flaw:
+            yield Reject(name, f"{self.where} {self.flaw}", "caption", folder=folder)
+            yield Sample(name, image_id=self.image_id, folder=folder)
+            return
+        for given in self.texts:
+            yield from caption_entries(name, given, self.where, folder, image_id=self.image_id)
+
+
+def caption_entries(
+    name: str,
+    given: object,
+    where: str,
+    folder: Location | None = None,
+    *,
+    image_id: int | None = None,
+    is_text: Callable[[str], object] = has_visible_text,
+) -> Iterator[Entry]:
+    """Yields a reject for each unusable caption of an image, then the sample with the others.
+
+    `given` is whatever the source holds as the caption: text, a list or anything else. A string
+    that fails `is_text` is rejected as empty.
+    """
+    captions = []
+    for caption in given if isinstance(given, list) and given else [given]:
+        if isinstance(caption, str) and is_text(caption):
+            captions.append(caption)
         else:
-            yield Reject(folder + row.where, row.no_image or "it names no image")
-
-
-def row_entries(name: str, row: Row) -> Iterator[Entry]:
-    """Yields the samples and rejects of one row, whose image has this name."""
-    for _ in range(row.unused_answers):
-        yield Reject(
-            name, f"only the first answer about the image in {row.where} is used", "caption"
-        )
-    if row.flaw:
-        yield Reject(name, f"{row.where} {row.flaw}", "caption")
-        yield Sample(name, image_id=row.image_id)
-        return
-    for given in row.captions:
-        yield from caption_entries(name, given, row.where, image_id=row.image_id)
-
-
-def _image_name(row: Row) -> str:
-    """Returns the image's file name in a row, or "" if it has none."""
-    if isinstance(row.image, dict | bytes | list) or str(row.image).startswith("data:image/"):
-        raise UsageError(
-            f"{row.where} holds {row.image!r:.40} where the image's file name should be. Save the "
-            "images as files, and name the column of their names with --image-column."
-        )
-    return image_name_in(str(row.image)) if isinstance(row.image, str | int) else ""
+            empty = isinstance(caption, str) or caption in (None, []) or caption != caption
+            flaw = "is empty" if empty else f"is {caption!r:.40}, not text"
+            yield Reject(name, f"the caption in {where} {flaw}", "caption", folder=folder)
+    yield Sample(name, tuple(captions), (), image_id, folder)
 
 
 def image_name_in(cell: str) -> str:
@@ -99,63 +140,106 @@ def image_name_in(cell: str) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that the user named. Unnamed image and caption columns are detected."""
+    """The columns that the user named. The others are detected by their names."""
 
     image: str | None = None
     captions: tuple[str, ...] = ()
     split: str | None = None
+    kinds: tuple[Kind, Kind] = ("image", "caption")
+    """What a row's `image` and `texts` hold. To read a single column, its kind is given twice."""
 
     @property
     def identity(self) -> list[object]:
-        """The names, for a fingerprint. Stored datasets have none for an unset split column."""
+        """The names, for a fingerprint."""
         return [self.image, self.captions, *filter(None, [self.split])]
 
     def are_in(self, header: Sequence[str]) -> bool:
-        """True if the header has an image column and a caption column."""
-        return bool(self.image_positions(header) and self.caption_positions(header))
+        """True if the header has columns of both kinds."""
+        return all(self.candidates(header, kind) for kind in self.kinds)
 
     def positions(self, header: Sequence[str], where: str) -> tuple[int, list[int]]:
-        """Returns the positions of the image column and the caption columns.
+        """Returns the positions of the column of the first kind, and of those of the second.
 
         Raises UsageError if one is missing or ambiguous.
         """
         has = f"{where} has the columns {shortened_list((f'{n!r:.40}' for n in header), 20)}."
         for name in filter(None, [self.image, *self.captions, self.split]):
             if not _positions_by_name(header, name):
-                raise UsageError(f'{has} There is no "{name}".{did_you_mean(name, header)}')
-        images, captions = self.image_positions(header), self.caption_positions(header)
-        if not (images and captions):
-            flags = [
-                *([] if images else ["the image's file name with --image-column"]),
-                *([] if captions else ["the caption with --caption-column"]),
-            ]
-            raise UsageError(f"{has} Name the one that holds {', and '.join(flags)}.")
-        if len(images) > 1:
-            raise UsageError(f"{has} {_ambiguity(header, images)} Pick one with --image-column.")
-        kinds = {_normalise_column(header[position]).rstrip("0123456789") for position in captions}
-        if len(kinds) > 1 and not self.captions:
-            raise UsageError(
-                f"{has} {_ambiguity(header, captions)} Pick with --caption-column, once for each."
+                raise MissingColumnError(f'{has} There is no "{name}".{did_you_mean(name, header)}')
+        found = {kind: self.candidates(header, kind) for kind in self.kinds}
+        has_flags = "caption" in self.kinds
+        if missing := [kind for kind, own in found.items() if not own]:
+            ways = (
+                f"the {k} with --{k}-column" if has_flags else f'the {k} "{k}"' for k in missing
             )
-        return images[0], captions
+            raise MissingColumnError(f"{has} Name the one that holds {', and '.join(ways)}.")
+        for kind, own in found.items():
+            stems = {_normalise_column(header[position]).rstrip("0123456789") for position in own}
+            if len(own) > 1 and not (kind == "caption" and (self.captions or len(stems) == 1)):
+                names = " and ".join(f'"{header[position]}"' for position in own)
+                remedy = f"Pick with --{kind}-column" if has_flags else "Rename one"
+                raise UsageError(f"{has} {names} could each be the {kind}. {remedy}.")
+        return found[self.kinds[0]][0], found[self.kinds[1]]
+
+    def candidates(self, header: Sequence[str], kind: Kind) -> list[int]:
+        """Returns the positions of the named or detected columns of one kind."""
+        if kind == "image":
+            if self.image:
+                return _positions_by_name(header, self.image)
+            ids = () if "caption" in self.kinds else _ID_COLUMNS
+            found = _positions_by_pattern(header, _IMAGE_COLUMNS)
+            only_urls = all(_normalise_column(header[n]).endswith("url") for n in found)
+            return (only_urls and _positions_by_pattern(header, ids)) or found
+        if kind == "caption" and self.captions:
+            named = (n for name in self.captions for n in _positions_by_name(header, name))
+            return list(dict.fromkeys(named))
+        return _positions_by_pattern(header, _TEXT_COLUMNS[kind])
 
     def split_position(self, header: Sequence[str]) -> int | None:
-        """Returns the position of the split column, if one is named. `positions` checks it."""
-        return _positions_by_name(header, self.split)[0] if self.split else None
+        """Returns the position of the named or detected split column, if there is one."""
+        if self.split:
+            return _positions_by_name(header, self.split)[0]
+        is_list = self.kinds[0] == self.kinds[1]
+        return None if is_list else next(iter(_positions_by_pattern(header, _SPLIT_COLUMNS)), None)
 
-    def caption_positions(self, header: Sequence[str]) -> list[int]:
-        """Returns the positions of the named or detected caption columns."""
-        if self.captions:
-            return list(
-                dict.fromkeys(n for name in self.captions for n in _positions_by_name(header, name))
-            )
-        return next(_positions_by_pattern(header, _CAPTION_COLUMNS), [])
 
-    def image_positions(self, header: Sequence[str]) -> list[int]:
-        """Returns the positions of the candidates for the image column."""
-        if self.image:
-            return _positions_by_name(header, self.image)
-        return next(_positions_by_pattern(header, _IMAGE_COLUMNS), [])
+@dataclass(frozen=True)
+class RowSplit:
+    """Selects the rows of one split of a table."""
+
+    name: str
+    """Empty if the table does not say."""
+    column: str = ""
+    """The column that divides the table. Empty if the split has every row."""
+    names: tuple[str, ...] = ()
+    """All the table's splits. The first lists the rows of no split as its rejects."""
+
+    def identity_in(self, whole: str) -> str:
+        """Returns the split's identity, given that of the whole table."""
+        return fingerprint([whole, self.name]) if self.column else whole
+
+    def takes(self, cell: object) -> bool:
+        """True if a row with this cell in the split column belongs here."""
+        if not self.column:
+            return True
+        named = split_named(cell)
+        return self.name == (named if named in self.names else self.names[0])
+
+    def checked(self, row: Row) -> Row:
+        """Returns a row that this split takes, with a flaw if it names no split."""
+        if not self.column or row.flaw or split_named(row.split) == self.name:
+            return row
+        return replace(row, flaw=f"has {row.split!r:.40} where its split should be")
+
+
+def row_splits(
+    cells: Iterable[object], file: Location, column: str, given: Columns
+) -> list[RowSplit]:
+    """Returns the splits of a table, given the name and the cells of its split column, if any."""
+    names = splits_in_column(cells, file, column, is_given=bool(given.split)) if column else []
+    if not names or (names == ["train"] and not given.split):
+        return [RowSplit("")]
+    return [RowSplit(name, given.split or column, tuple(names)) for name in names]
 
 
 def _normalise_column(name: str) -> str:
@@ -173,15 +257,8 @@ def _positions_by_name(header: Sequence[str], name: str) -> list[int]:
     ]
 
 
-def _positions_by_pattern(header: Sequence[str], groups: Sequence[str]) -> Iterator[list[int]]:
-    """Yields the positions of the matching columns for each pattern that has any."""
-    for group in groups:
-        if found := [
-            n for n, name in enumerate(header) if re.fullmatch(group, _normalise_column(name))
-        ]:
-            yield found
-
-
-def _ambiguity(header: Sequence[str], positions: Sequence[int]) -> str:
-    """Returns a sentence that says that each of these columns could be meant."""
-    return " and ".join(f'"{header[position]}"' for position in positions) + " could each be meant."
+def _positions_by_pattern(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
+    """Returns the positions of the columns that match the first pattern with any match."""
+    names = list(map(_normalise_column, header))
+    found = ([n for n, name in enumerate(names) if re.fullmatch(each, name)] for each in patterns)
+    return next(filter(None, found), [])

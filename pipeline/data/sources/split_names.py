@@ -1,97 +1,109 @@
-"""Finds the split that a folder's name, a file's name or a table's cell stands for."""
+"""The one rule for which split a folder's name, a file's name or a table's cell stands for."""
 
+import logging
 import re
 import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 
-from pipeline.data.sources.rows import Row
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.storage import Location, is_plain_name
 
-MOST_SPLITS = 20
+log = logging.getLogger(__name__)
 
-SPLIT_FOLDERS = {
-    **dict.fromkeys(("train", "training"), "train"),
+MOST_SPLITS = 20
+USUAL_SPLITS = ("train", "val", "test")
+
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),  # restval is Karpathy's
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_SPELLINGS = SPLIT_FOLDERS | {"restval": "train"}  # Karpathy's: the rest of COCO's val2014
-_IN_FILE_NAMES = _SPELLINGS | dict.fromkeys(("eval", "evaluation"), "test")  # as on the hub
-_HUB_FILE = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
+_IN_PATHS = SPLIT_WORDS | {"trainval": "trainval", "eval": "test", "evaluation": "test"}
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[a-z])(?=set\b)")
+_HUB_FILE = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")
 
 
 def split_named(value: object) -> str:
     """Returns the split that a cell or `--split` names, or "" if it cannot be a split's name."""
     text = str(value) if isinstance(value, str | int) else ""
     text = unicodedata.normalize("NFKC", text).strip().rstrip(".").lower()
-    return _SPELLINGS.get(text, text) if is_plain_name(text) else ""
+    return SPLIT_WORDS.get(text, text) if is_plain_name(text) else ""
 
 
-def hub_split(file_name: str) -> str | None:
-    """Returns the SPLIT of a name like the Hugging Face hub's `SPLIT-00000-of-00002.parquet`."""
-    match = _HUB_FILE.fullmatch(file_name)
-    return split_named(match[1]) if match else None
+@lru_cache(maxsize=4096)
+def split_in_path(path: str) -> str:
+    """Returns the split that a path names last, as in `seg_train/` or `TestSet.csv`, or ""."""
+    text = re.sub(r"train[-_ ]val\w*", "trainval", _WORD_BREAK.sub(" ", path).lower())
+    words = reversed(re.split(r"[\W\d_]", text))
+    return next((_IN_PATHS[word] for word in words if word in _IN_PATHS), "")
 
 
-def split_in_path(path: str) -> str | None:
-    """Returns the split that a word in a file's folders or else in its name stands for, if any."""
-    *folders, name = path.lower().split("/")
-    for part in (*reversed(folders), name):
-        if words := [word for word in re.split(r"[\W\d_]", part) if word in _IN_FILE_NAMES]:
-            return _IN_FILE_NAMES[words[-1]]
-    return None
+def splits_of_files(paths: Sequence[str]) -> list[str]:
+    """Returns the split of each of a dataset's files; "" for all if their names give none.
 
-
-def splits_of_files(paths: list[str]) -> list[str | None]:
-    """Returns the split that each of a dataset's files is named after, or None.
-
-    Beside the usual splits, `extra-00000-of-00001.parquet` is a split of its own.
+    A file without a split's word is training data. A lone `test.csv` need not mean a split, unless
+    it is named as on the Hugging Face hub. There `extra-00000-of-00001` is a split of its own.
     """
-    usual = list(map(split_in_path, paths))
-    own = [hub_split(path.rpartition("/")[2]) for path in paths]
-    if not set(own) & set(_SPELLINGS.values()):
-        return usual
-    return [first or second for first, second in zip(own, usual, strict=True)]
+    on_hub = [split_named(match[1]) if (match := _HUB_FILE.fullmatch(p)) else "" for p in paths]
+    if set(on_hub).isdisjoint(USUAL_SPLITS):
+        if len(paths) == 1:
+            return [""]
+        on_hub = [""] * len(paths)
+    names = [own or split_in_path(path) for own, path in zip(on_hub, paths, strict=True)]
+    return [name or "train" for name in _without_lone_trainval(names)] if any(names) else names
 
 
-@dataclass(frozen=True)
-class RowSplit:
-    """Selects the rows of one split from a table that has a split column."""
+def splits_of_folders(names: Collection[str]) -> dict[str, str]:
+    """Returns the split of each of these folders of images that is named after one.
 
-    name: str
-    takes_others: bool
-    """True for the one split that lists the rows of no split as its rejects."""
-    names: tuple[str, ...]
-    """All the table's splits."""
-
-    def takes(self, value: object) -> bool:
-        """True if a row with this value in the split column belongs here."""
-        named = split_named(value)
-        return named == self.name or (self.takes_others and named not in self.names)
-
-    def checked(self, row: Row) -> Row:
-        """Returns a row that this split takes, with a flaw if it names no split."""
-        if row.flaw or split_named(row.split) == self.name:
-            return row
-        return replace(row, flaw=f"has {row.split!r:.40} where its split should be")
+    A name with more words counts only if most folders are named after different splits, since
+    "train station" may be a class.
+    """
+    splits = _without_lone_trainval(list(map(split_in_path, names)))
+    worded = {name: split for name, split in zip(names, splits, strict=True) if split}
+    own = list(worded.values())
+    if "train" in own and 2 * len(own) > len(names) and len(set(own)) == len(own):
+        return worded
+    return {name: SPLIT_WORDS[name.lower()] for name in names if name.lower() in SPLIT_WORDS}
 
 
-def row_splits(values: Iterable[object], file: Location, column: str) -> list[RowSplit]:
-    """Returns the splits that the values of a table's split column name, `train` first."""
+def splits_in_column(
+    cells: Iterable[object], file: Location, column: str, *, is_given: bool
+) -> list[str]:
+    """Returns the splits that a table's split column names, `train` first.
+
+    A column that the user has not given counts only if it has one of the usual splits.
+    """
     names: set[str] = set()
-    for name in filter(None, map(split_named, values)):
+    for name in filter(None, map(split_named, cells)):
         names.add(name)
         if len(names) > MOST_SPLITS:
-            raise UsageError(
-                f'{file}: the column "{column}" has over {MOST_SPLITS} values, such as '
-                f"{shortened_list(sorted(names), 3)}. Point --split-column at the column that "
-                "says train, val or test."
+            break
+    if not is_given and names.isdisjoint(USUAL_SPLITS):
+        if names:
+            log.warning(
+                '%s: the column "%s" is not read as the split, because it never says train, val '
+                "or test.",
+                *(file, column),
             )
+        return []
+    if len(names) > MOST_SPLITS:
+        raise UsageError(
+            f'{file}: the column "{column}" has over {MOST_SPLITS} values, such as '
+            f"{shortened_list(sorted(names), 3)}. Point --split-column at the column that says "
+            "train, val or test, or rename this one."
+        )
     if not names:
         raise UsageError(
             f'{file}: no row names a split in the column "{column}". Fill it with train, val or '
             "test."
         )
-    ordered = sorted(names, key=lambda name: (name != "train", name != "val", name))
-    return [RowSplit(name, name == ordered[0], tuple(ordered)) for name in ordered]
+    return sorted(names, key=lambda name: (name != "train", name != "val", name))
+
+
+def _without_lone_trainval(names: list[str]) -> list[str]:
+    """Returns the splits with `trainval` as `train`, unless one of its two parts is there too."""
+    if "train" in names or "val" in names:
+        return names
+    return ["train" if name == "trainval" else name for name in names]

@@ -1,99 +1,363 @@
-"""Reads a table of image names and captions: JSON, Parquet or delimited text."""
+"""Reads a table that names images, with their captions or labels: JSON, Parquet or CSV."""
 
+import logging
 import posixpath
-from collections.abc import Iterator
+import re
+import shlex
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import PureWindowsPath
 
+from pipeline.data.image_set import Entry, ImageSet, Reject, Sample, Stream
 from pipeline.data.sources.delimited import delimited_rows
-from pipeline.data.sources.files import identity_of
+from pipeline.data.sources.files import identity_of, read_in_order, text_lines, visible_names
 from pipeline.data.sources.json_files import json_file_rows, json_rows
-from pipeline.data.sources.listing import FileSplit, Listing, Sample, select_splits
-from pipeline.data.sources.parquet import parquet_rows
-from pipeline.data.sources.paths import image_folder, images_not_found_error
-from pipeline.data.sources.rows import Columns, Row, entries_of
-from pipeline.data.sources.split_names import RowSplit, row_splits, split_named
-from pipeline.data.sources.url_tables import url_table_error
-from pipeline.errors import UsageError
+from pipeline.data.sources.parquet import (
+    embedded_column,
+    has_name_column,
+    is_parquet_name,
+    parquet_packs,
+    parquet_rows,
+)
+from pipeline.data.sources.paths import find_file, image_folder, is_image_name
+from pipeline.data.sources.rows import (
+    Columns,
+    Header,
+    MissingColumnError,
+    Row,
+    RowSplit,
+    row_splits,
+)
+from pipeline.data.sources.source import Source
+from pipeline.data.sources.split_names import split_in_path
+from pipeline.errors import UsageError, shortened_list, without_secrets
 from pipeline.io.serialization import fingerprint
-from pipeline.io.storage import Location
+from pipeline.io.spreadsheets import unescape_formula
+from pipeline.io.storage import Location, access_errors
 
-LOOKED_UP_ENTRIES = 2000
+log = logging.getLogger(__name__)
 
-_USUAL_FOLDERS = ("images", "Images", "Flicker8k_Dataset", "flickr30k-images", "flickr30k_images")
-_READERS = {
+LOOKED_UP_ROWS = 2000
+
+TABLE_FORMATS: dict[str, Callable[[Location, Columns], Iterator[Row]]] = {
+    ".csv": delimited_rows,
+    ".tsv": delimited_rows,
     ".json": json_file_rows,
     ".jsonl": json_rows,
     ".ndjson": json_rows,
     ".parquet": parquet_rows,
 }
+"""What yields the rows of a file, by its extension. Any other file is read as delimited text."""
+
+_USUAL_FOLDERS = (
+    *("images", "image", "imgs", "img", "photos", "data"),
+    *("flicker8k_dataset", "flickr30k-images", "flickr30k_images"),
+)
+_DOWNLOADABLE = {",": "csv", "\t": "tsv", "json": "json", "jsonl": "jsonl", "parquet": "parquet"}
+_RESIZING = "--image_size 256 --resize_mode keep_ratio --resize_only_if_bigger True"
+
+Locate = Callable[[str], tuple[Location, str]]
+"""Maps a name in a table to the image's folder, and to its name there."""
 
 
-def table_split(name: str, file: Location, images: Location | None, columns: Columns) -> FileSplit:
-    """Returns the split that a whole caption table describes."""
-    identity = fingerprint([identity_of(file), columns.identity])
-    return FileSplit(name, file, identity, partial(read_table, file, images, columns))
-
-
-def table_splits(
-    file: Location, images: Location | None, split: str | None, columns: Columns
-) -> list[FileSplit]:
-    """Returns the splits that a table's split column gives, or else the table as one split.
-
-    `split` selects one of the former, or names the latter.
-    """
-    if not columns.split:
-        return [table_split(split or "train", file, images, columns)]
-    values = (row.split for row in table_rows(file, columns) if not row.flaw)
-    splits = {each.name: each for each in row_splits(values, file, columns.split)}
-    whole = table_split("", file, images, columns).identity
-    return [
-        FileSplit(
-            name,
-            file,
-            fingerprint([whole, name]),
-            partial(read_table, file, images, columns, splits[name]),
-        )
-        for name in select_splits(file, splits, split and (split_named(split) or split))
-    ]
+def is_table_name(name: str) -> bool:
+    """True if a file in a folder is named like a table. A `.json` file may hold anything."""
+    suffix = posixpath.splitext(name)[1].lower()
+    return suffix in TABLE_FORMATS and suffix != ".json"
 
 
 def table_rows(file: Location, columns: Columns) -> Iterator[Row]:
-    """Yields a table's rows, choosing the reader by the file's extension."""
+    """Yields a table's rows."""
     suffix = posixpath.splitext(file.name)[1].lower()
-    return _READERS.get(suffix, delimited_rows)(file, columns)
+    return TABLE_FORMATS.get(suffix, delimited_rows)(file, columns)
 
 
-def read_table(
-    file: Location, images: Location | None, columns: Columns, split: RowSplit | None = None
-) -> Listing:
-    """Returns the listing of a table or of one of its splits. Its first rows find the folder."""
-    rows = table_rows(file, columns)
-    if split:
-        rows = (split.checked(row) for row in rows if split.takes(row.split))
+def read_table(source: Source) -> list[ImageSet]:
+    """Reads a table: as the splits that its split column gives, or else as one."""
+    file, found = source.place, []
+    for split in splits_of_tables(source, [file]):
+        found.append((split, _image_locator(source, split)))  # before a large file is hashed
+    source.uses("--images", "--image-column", "--caption-column", "--split-column")
+    content, sets = identity_of(file), []
+    for split, locate in found:
+        columns = replace(source.columns, split=split.column)
+        identity = split.identity_in(fingerprint([content, columns.identity]))
+        own = ImageSet(split.name, file, identity, Stream(partial(_entries, source, split, locate)))
+        if source.need == "labels":
+            own = own.read()
+            own = replace(own, classes=tuple(sorted({each.label for each in own.samples()})))
+        sets.append(own)
+    return sets
+
+
+def splits_of_tables(source: Source, files: Sequence[Location]) -> list[RowSplit]:
+    """Returns the wanted splits of the rows of these tables. The first one's header decides."""
+    rows = chain.from_iterable(table_rows(file, source.columns) for file in files)
     top = list(islice(rows, 1))
-    entries = entries_of(chain(top, rows))
-    first = list(islice(entries, LOOKED_UP_ENTRIES))
-    if not (names := [entry.source for entry in first if isinstance(entry, Sample)]):
-        raise UsageError(f"{file} names no images. Give it a row for each image and caption.")
+    cells = (row.split for row in chain(top, rows) if not row.flaw)
+    column = top[0].header.split if top else ""
+    splits = {each.name: each for each in row_splits(cells, files[0], column, source.columns)}
+    is_choice = source.columns.split or len(splits) > 1
+    return [splits[name] for name in (source.select(splits) if is_choice else splits)]
+
+
+def read_table_folder(source: Source, paths: Iterable[str] | None = None) -> list[ImageSet]:
+    """Reads a folder's only table of images, or its tables that are named after splits.
+
+    `paths` are the folder's files, if the caller has listed them.
+    """
+    folder = source.place
+    names = visible_names(folder) if paths is None else (p for p in paths if "/" not in p)
+    tables = [n for n in sorted(filter(is_table_name, names)) if _lists_images(source, folder / n)]
+    splits = {name: split_in_path(name) for name in tables}
+    if "train" in splits.values():  # such as train.csv, beside sample_submission.csv
+        splits = {name: split for name, split in splits.items() if split}
+    if len(set(splits.values())) < len(splits):
+        raise UsageError(
+            f"{folder} has several tables of images and {source.need}: {shortened_list(splits)}. "
+            "Give the one that you want in place of the folder."
+        )
+    if splits:
+        files = shortened_list((str(folder / name) for name in splits), 3)
+        log.info("The %s are read from %s.", source.need, files)
+    return [
+        replace(each, name=each.name or split or ("train" if len(splits) > 1 else ""))
+        for name, split in splits.items()
+        for each in read_table(source.at(folder / name))
+    ]
+
+
+def read_parquet(source: Source) -> list[ImageSet]:
+    """Reads Parquet files, which hold or name their images, as the Hugging Face hub lays them out.
+
+    Their split column or else their paths name the splits.
+    """
+    by_split = source.files_by_split(is_parquet_name)
+    files = [(name, *each) for name, own in by_split.items() for each in own.items()]
+
+    def read(each: tuple[str, str, Location]) -> list[ImageSet]:
+        name, path, file = each
+        own = replace(source.at(file), split=None)
+        sets = _read_parquet_file(own, path, prefer_names=len(source.listed) == 1)
+        return [replace(found, name=found.name or name) for found in sets]
+
+    sets = [each for _, own in read_in_order(source.place, read, files) for each in own]
+    if sets and source.columns.split:
+        wanted = source.select(dict.fromkeys(each.name for each in sets))
+        return [each for each in sets if each.name in wanted]
+    return sets
+
+
+def read_labels(file: Location) -> list[str]:
+    """Returns the distinct labels in a table's label column, or on the lines of a text file."""
+    if is_table_name(file.name):
+        try:
+            rows = table_rows(file, Columns(kinds=("label", "label")))
+            return list(dict.fromkeys(filter(None, map(_label_of, rows))))
+        except MissingColumnError:
+            is_delimited = file.name.lower().endswith((".csv", ".tsv"))
+            if not is_delimited or any(re.search('[\t,;|"]', line) for line in text_lines(file)):
+                raise
+    return list(dict.fromkeys(filter(None, map(str.strip, text_lines(file)))))
+
+
+def _read_parquet_file(source: Source, label: str, *, prefer_names: bool) -> list[ImageSet]:
+    """Reads one Parquet file. With `prefer_names`, existing image files come before its bytes."""
+    file, columns = source.place, source.columns
+    with suppress(UsageError):
+        if prefer_names and has_name_column(file, columns):
+            return read_table(source)
+    if not (column := embedded_column(file, columns)):
+        return read_table(source)
+    source.uses("--image-column", "--caption-column", "--split-column")
+    packs, sets = parquet_packs(file, label, replace(columns, image=column)), []
+    for split in dict.fromkeys(pack.split for pack in packs) or [RowSplit("")]:
+        named = replace(columns, split=split.column).identity
+        identity = fingerprint(["parquet", named, split.name or None])  # the workers hash the rows
+        own = [pack for pack in packs if pack.split == split]
+        sets.append(ImageSet(split.name, file, identity, packs=own))
+    return sets
+
+
+def _rows(source: Source, split: RowSplit) -> Iterator[Row]:
+    """Yields the rows of one split of a table."""
+    rows = table_rows(source.place, source.columns)
+    return (split.checked(row) for row in rows if split.takes(row.split)) if split.column else rows
+
+
+def _entries(source: Source, split: RowSplit, locate: Locate) -> Iterator[Entry]:
+    """Yields the samples and rejects of one split of a table."""
+    rows = _rows(source, split)
+    if source.need == "labels":
+        yield from _label_entries(source.place, rows, locate)
+    elif source.need == "images":
+        for name in filter(None, dict.fromkeys(map(_plain_name, rows))):
+            folder, own = locate(name)
+            yield Sample(own, folder=folder, shown_as=name)
+    else:
+        for row in rows:
+            folder, name = locate(row.image_name())
+            if name:
+                yield from row.caption_entries(name, folder)
+            else:
+                yield Reject(row.where, row.no_image or "it names no image", folder=folder)
+
+
+def _label_entries(table: Location, rows: Iterable[Row], locate: Locate) -> Iterator[Entry]:
+    """Yields a sample for each labelled image, under the name that its file really has."""
+
+    def entry_of(row: Row) -> Entry | None:
+        image, label = _plain_name(row), _label_of(row)
+        if row.flaw and label:
+            return Reject(image or row.where, f"{row.where} {row.flaw}")
+        if not (image and label):
+            reason = f"{row.where} has no {'label' if image else 'image'}"
+            return Reject(image or row.where, reason) if image or label else None
+        folder, name = locate(image)
+        if file := find_file(folder, name):  # a missing one is rejected when the files are read
+            name = str(file).removeprefix(f"{str(folder).rstrip('/')}/")
+        return Sample(name, categories=(label,), folder=folder)
+
+    first: dict[Location, tuple[str, str]] = {}
+    with access_errors(table, "read"):
+        for row, entry in read_in_order(table, entry_of, rows):
+            if isinstance(entry, Sample) and entry.file in first:
+                where, label = first[entry.file]
+                if label != entry.label:
+                    raise UsageError(
+                        f'{row.where} gives "{row.image}" the label "{entry.label}", and {where} '
+                        f'gives it "{label}". Give each image one label.'
+                    )
+            elif entry:
+                if isinstance(entry, Sample):
+                    first[entry.file] = row.where, entry.label
+                yield entry
+
+
+def _plain_name(row: Row) -> str:
+    """Returns a row's image name without the escapes of the CSV files that we write."""
+    return unescape_formula(row.image_name())
+
+
+def _label_of(row: Row) -> str:
+    """Returns a row's label as text, or "" if it has none. A list may hold one value."""
+    cell: object = row.texts
+    while isinstance(cell, list) and len(cell) <= 1:
+        cell = cell[0] if cell else None
+    if isinstance(cell, list | dict | bytes):
+        raise UsageError(
+            f"{row.where} holds {cell!r:.40} where the label should be. Give each image one label."
+        )
+    if cell is None or cell != cell:
+        return ""
+    text = f"{cell:.0f}" if isinstance(cell, float) and cell.is_integer() else str(cell)
+    return unicodedata.normalize("NFC", unescape_formula(text).strip())
+
+
+def _lists_images(source: Source, table: Location) -> bool:
+    """True if a table has the needed columns, and is not something like a list of the classes."""
+    try:
+        rows = islice(table_rows(table, source.columns), 100)
+        names = list(filter(None, map(_plain_name, rows)))
+    except MissingColumnError:
+        return False
+    return any(map(is_image_name, names)) or bool(_image_folders(source.at(table), names, ""))
+
+
+def _image_locator(source: Source, split: RowSplit) -> Locate:
+    """Finds where the images of a table's split lie, by its first rows."""
+    file, rows = source.place, list(islice(_rows(source, split), LOOKED_UP_ROWS))
+    if not (names := list(filter(None, map(_plain_name, rows)))):
+        raise UsageError(f"{file} names no images. Give it a row for each image.")
     if "://" in names[0]:
-        raise url_table_error(file, names[0], top[0].header)
-    return Listing(_find_images(file, names, images), chain(first, entries))
-
-
-def _find_images(file: Location, names: list[str], images: Location | None) -> Location:
-    """Returns the folder that holds a table's images, trying the usual places."""
-    top, (stem, suffix) = images or file.parent, posixpath.splitext(file.name)
-    places = [top, *(top / name for name in (*_USUAL_FOLDERS, stem))]
-    if suffix.lower() == ".json" and not images:  # as in annotations/, beside the images' folder
-        places += [top.parent, *(top.parent / name for name in _USUAL_FOLDERS)]
-    found = image_folder(names, places)
-    if not found and PureWindowsPath(names[0]).drive:
+        if source.need == "captions" or any(re.match("https?://", name, re.I) for name in names):
+            raise _url_error(source, names[0], rows[0].header)
+        return _in_bucket  # as in the validation.csv of a run on object storage
+    folders = _image_folders(source, names, split.name)
+    if not folders and PureWindowsPath(names[0]).drive:
         raise UsageError(
             f"{file} holds absolute Windows paths, such as {names[0]}. Make the paths relative to "
-            "the folder given as --images."
+            "the folder of the images."
         )
-    if not (folder := found or images):  # with --images, missing images become rejects
-        raise images_not_found_error(file, names[0], top / "images")
-    return folder
+    is_unlabelled = source.need == "labels" and not any(map(_label_of, rows))
+    if not (folders or source.images or is_unlabelled):  # else missing images become rejects
+        remedy = "Give each path relative to the table's folder, or as an absolute path"
+        if source.need == "captions":
+            remedy = "Pass the image folder with --images"
+        raise UsageError(
+            f'{file}: no image "{names[0]}" under {file.parent / "images"} or beside the file. '
+            f"{remedy}."
+        )
+    return partial(_in_folders, file, folders or [source.images or file.parent])
+
+
+def _image_folders(source: Source, names: Sequence[str], split: str) -> list[Location]:
+    """Returns the usual folder that has a table's images, or else the folders of the splits."""
+    file = source.place
+    top, (stem, suffix) = source.images or file.parent, posixpath.splitext(file.name.lower())
+    usual = [*_USUAL_FOLDERS, stem, f"{stem}_images", split]
+    is_nested = suffix == ".json" and not source.images  # as in annotations/, beside the images
+    for above in [top, top.parent] if is_nested else [top]:
+        if image_folder(names, [above]):
+            return [above]
+        with access_errors(above, "read"):
+            inside = sorted(name for name in visible_names(above) if not is_image_name(name))
+        inner = (above / name for each in usual for name in inside if name.lower() == each)
+        if found := image_folder(names, inner):
+            return [found]
+        splits = [above / name for name in inside if "." not in name and split_in_path(name)]
+        if own := [each for each in splits if split_in_path(each.name) == split_in_path(stem)]:
+            splits = own if image_folder(names, own) else splits
+        if above == top and image_folder(names, splits):
+            return splits
+    return []
+
+
+def _in_folders(table: Location, folders: list[Location], name: str) -> tuple[Location, str]:
+    """Returns the one of these folders that has an image, with the image's name."""
+    found = [each for each in folders if find_file(each, name)] if len(folders) > 1 else []
+    if len(found) > 1:
+        raise UsageError(
+            f'{table}: "{name}" could be in {found[0]} or in {found[1]}. Give each path relative '
+            "to the table's folder."
+        )
+    return (found or folders)[0], name
+
+
+def _in_bucket(url: str) -> tuple[Location, str]:
+    """Returns the bucket of a storage URL, and the path within it."""
+    protocol, _, rest = url.partition("://")
+    bucket, _, path = rest.partition("/")
+    return (Location.parse(f"{protocol}://{bucket or '/'}"), path) if rest else (Location("/"), url)
+
+
+def _url_error(source: Source, example: str, header: Header) -> UsageError:
+    """Returns the error for a table of URLs, with the img2dataset command that downloads them."""
+    file, shown = source.place, without_secrets(example)[:100]
+    holds = f"{file} holds URLs, such as {shown}, and nothing is downloaded here."
+    if source.need != "captions":
+        return UsageError(f"{holds} Download the images first, and give their paths.")
+    if not example.lower().startswith(("http://", "https://")):
+        return UsageError(
+            f"{holds} Replace them with paths relative to --images, which may be on object "
+            "storage. For addresses on the web, use img2dataset."
+        )
+    first = [] if header.kind in _DOWNLOADABLE else ["save the table with commas"]
+    if not header.image:
+        order = "url, then caption" if header.image_first else "caption, then url"
+        first.append(f"add a first line that names the columns: {order}")
+    command = [
+        *("img2dataset", "--url_list", str(file)),
+        *("--input_format", _DOWNLOADABLE.get(header.kind, "csv")),
+        *("--url_col", header.image or "url", "--caption_col", header.text or "caption"),
+        *("--output_format", "webdataset", "--output_folder", "tars", *_RESIZING.split()),
+    ]
+    start = f"First {' and '.join(first)}. Then fetch" if first else "Fetch"
+    return UsageError(
+        f"{holds} {start} the images with img2dataset, whose --url_list also takes a folder of "
+        f"tables, and shard its tars:\n  {shlex.join(command)}\n  virtex shard tars --name NAME"
+    )

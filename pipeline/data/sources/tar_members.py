@@ -9,10 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from pipeline.data.sources.listing import Entry, Reject, caption_entries
-from pipeline.data.sources.paths import is_image_name, is_junk_file
-from pipeline.data.sources.rows import Columns
-from pipeline.data.sources.sidecars import (
+from pipeline.data.image_set import Entry, Reject, Sample
+from pipeline.data.sources.caption_folders import (
     MAX_TEXT_BYTES,
     belongs_to,
     is_text_name,
@@ -20,6 +18,8 @@ from pipeline.data.sources.sidecars import (
     stem_of,
     text_entries,
 )
+from pipeline.data.sources.paths import is_image_name, is_junk_file
+from pipeline.data.sources.rows import Columns, caption_entries
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.storage import Location
 
@@ -44,11 +44,12 @@ TarSample = tuple[Member | None, list[Entry]]
 
 
 def tar_samples(
-    tar: IO[bytes], origin: Location, label: str, fields: tuple[str, ...]
+    tar: IO[bytes], origin: Location, label: str, fields: tuple[str, ...] | None
 ) -> list[TarSample]:
     """Returns each image of a tar with its entries, in the tar's order.
 
-    Names start with `label`, because another tar may have the same keys.
+    Names start with `label`, because another tar may have the same keys. `fields` names the
+    caption fields, if the user did. With None, no captions are read.
     """
     members = list(_members(tar, origin))
     images = [member for member in members if is_image_name(member.name)]
@@ -63,6 +64,8 @@ def tar_samples(
         image: f"{label}/{image.name}" + (f"#{image.occurrence}" if image.occurrence > 1 else "")
         for image in images
     }
+    if fields is None:
+        return [(image, [Sample(name)]) for image, name in names.items()]
     captions: dict[Member, list[Entry]] = {}
     for image, name in names.items():
         group = groups[stem_of(image.name), image.occurrence]
@@ -141,7 +144,8 @@ def _read_named_fields(
         [posixpath.splitext(_field_name(text))[0] for text in texts],
         [_field_name(text) for text in texts],
     ]
-    positions = {n for header in headers for n in Columns(None, fields).caption_positions(header)}
+    columns = Columns(captions=fields)
+    positions = {n for header in headers for n in columns.candidates(header, "caption")}
     if chosen := [texts[n] for n in sorted(positions)]:
         entries = [
             each for text in chosen for each in text_entries(name, text.name, text.read(tar))
@@ -223,4 +227,4 @@ def _json_captions(content: bytes, fields: tuple[str, ...]) -> list[object]:
     except (ValueError, RecursionError):
         return []
     keys = list(record) if isinstance(record, dict) else []
-    return [record[keys[n]] for n in Columns(captions=fields).caption_positions(keys)]
+    return [record[keys[n]] for n in Columns(captions=fields).candidates(keys, "caption")]

@@ -1,12 +1,15 @@
 """Reads PASCAL VOC: a `VOCdevkit` with image sets, images, and an XML file per image."""
 
+import math
 import posixpath
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from xml.etree import ElementTree
 
-from pipeline.data.sources.files import read_in_order, text_lines
+from pipeline.data.image_set import Boxes, Frame, ImageSet, Sample, Thing
+from pipeline.data.sources.files import read_in_order, text_lines, visible_files, visible_names
 from pipeline.data.sources.paths import is_image_name, normalise_path, path_key
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.serialization import checksum, fingerprint
@@ -21,37 +24,6 @@ _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes"), True),
     **dict.fromkeys(("false", "no", "", "unspecified", "unknown", "none", "null", "nan"), False),
 }
-
-
-@dataclass(frozen=True)
-class VocObject:
-    """One annotated object in a VOC image."""
-
-    name: str
-    difficult: bool
-    box: tuple[float, ...]
-    """xmin, ymin, xmax, ymax as VOC gives them: from 1, and inclusive."""
-    written_as: str = ""
-    """The name in the annotation's own letter case. `name` is in lower case."""
-
-
-@dataclass(frozen=True)
-class VocImage:
-    """One VOC image with its annotated objects."""
-
-    key: str
-    file: Location
-    objects: tuple[VocObject, ...]
-    size: tuple[int, int] | None
-    """The width and height that the annotation gives, if any."""
-
-
-@dataclass(frozen=True)
-class VocSplit:
-    """The images of a VOC image set, with a fingerprint of their names and annotations."""
-
-    images: list[VocImage]
-    identity: str
 
 
 def find_year(root: Location, year: int) -> Location | None:
@@ -75,32 +47,66 @@ def require_voc2007(root: Location) -> Location:
     )
 
 
-def read_split(year: Location, name: str) -> VocSplit:
-    """Reads an image set, such as "trainval", and its annotations from a year's folder."""
-    image_set = year / f"ImageSets/Main/{name}.txt"
+def read_splits(splits: Sequence[tuple[Location, str]]) -> list[ImageSet]:
+    """Reads image sets, each given by its year's folder and a name such as "trainval".
+
+    Their classes are VOC's twenty or, if the annotations name others, all the annotated ones.
+    """
+    sets = [_read_split(year, name) for year, name in splits]
+    named = {name.lower() for each in sets for name in each.classes}
+    classes = CLASSES if named <= set(CLASSES) else tuple(sorted(named))
+    return [each.relabelled([name.lower() for name in each.classes], classes) for each in sets]
+
+
+def read_annotations(
+    name: str,
+    origin: Location,
+    folder: Location,
+    annotations: Iterable[tuple[Location, Sequence[str]]],
+    frame: Frame,
+) -> tuple[ImageSet, list[str]]:
+    """Reads XML files, each given with the images below `folder` that it could describe.
+
+    Returns their set, whose identity is that of the files' contents, and each file's checksum.
+    """
+    labels: dict[str, int] = {}
+    samples, checksums = [], []
+    with access_errors(folder, "read"):
+        contents = read_in_order(folder, lambda each: each[0].read_bytes(), annotations)
+        for (file, pictures), content in contents:
+            filename, boxes = _parse_annotation(content, file, labels)
+            picture = _choose_picture(pictures, filename, file)
+            samples.append(Sample(picture, folder=folder, boxes=replace(boxes, frame=frame)))
+            checksums.append(checksum(content))
+    return ImageSet(name, origin, fingerprint(checksums), samples, tuple(labels)), checksums
+
+
+def class_name(written: str) -> str:
+    """Returns a name with single spaces and in one Unicode form, so that equal names match."""
+    return unicodedata.normalize("NFC", " ".join(written.split()))
+
+
+def is_xml_name(name: str) -> bool:
+    """True if the name ends in .xml, in any case."""
+    return name.lower().endswith(".xml")
+
+
+def _read_split(year: Location, name: str) -> ImageSet:
+    """Reads one image set of a year's folder. Its classes are the names that occur in it."""
+    image_set, images, xml = (
+        year / path for path in (f"ImageSets/Main/{name}.txt", "JPEGImages", "Annotations")
+    )
     with access_errors(image_set, "read"):
         if not image_set.is_file():
             raise UsageError(f"There is no {image_set}. Unpack both archives, trainval and test.")
         keys = list(dict.fromkeys(line.strip() for line in text_lines(image_set) if line.strip()))
         if not keys:
             raise UsageError(f"{image_set} is empty. List an image's name on each line.")
-        pictures = _files_by_key(keys, year / "JPEGImages", ".jpg", is_image_name, image_set)
-        found = _files_by_key(keys, year / "Annotations", ".xml", is_xml_name, image_set)
-        annotations = [files[0] for files in found]
-        contents = [content for _, content in read_in_order(year, Location.read_bytes, annotations)]
-    images = [
-        parse_annotation(key, candidates, content, file)
-        for key, candidates, file, content in zip(
-            keys, pictures, annotations, contents, strict=True
-        )
-    ]
-    return VocSplit(images, fingerprint([keys, [checksum(content) for content in contents]]))
-
-
-def classes_of(splits: Sequence[VocSplit]) -> tuple[str, ...]:
-    """Returns VOC's twenty classes or, if the annotations name others, all annotated ones."""
-    named = {each.name for split in splits for image in split.images for each in image.objects}
-    return CLASSES if named <= set(CLASSES) else tuple(sorted(named))
+        pictures = _files_by_key(keys, images, ".jpg", is_image_name, image_set)
+        files = [xml / own[0] for own in _files_by_key(keys, xml, ".xml", is_xml_name, image_set)]
+    annotations = zip(files, pictures, strict=True)
+    found, checksums = read_annotations(name, image_set, images, annotations, "stored")
+    return replace(found, identity=fingerprint([keys, checksums]))
 
 
 def _files_by_key(
@@ -109,16 +115,18 @@ def _files_by_key(
     usual: str,
     is_wanted: Callable[[str], bool],
     listed: Location,
-) -> list[list[Location]]:
+) -> list[list[str]]:
     """Returns the wanted files that are named after each key, or raises UsageError if none is.
 
     A file with the `usual` extension hides those with other extensions.
     """
     in_subfolders = any("/" in normalise_path(key) for key in keys)
-    present: dict[str, dict[str, Location]] = defaultdict(dict)
-    for name in filter(is_wanted, folder.files() if in_subfolders else folder.names()):
+    present: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in filter(
+        is_wanted, sorted((visible_files if in_subfolders else visible_names)(folder))
+    ):
         stem, extension = posixpath.splitext(path_key(name))
-        present[stem][extension] = folder / name
+        present[stem][extension] = name
     if missing := [key + usual for key in keys if normalise_path(key) not in present]:
         raise UsageError(
             f"{folder} lacks {shortened_list(missing, 3)}, which {listed} lists. Unpack the "
@@ -128,49 +136,42 @@ def _files_by_key(
     return [[files[usual]] if usual in files else list(files.values()) for files in found]
 
 
-def is_xml_name(name: str) -> bool:
-    """True if the name ends in .xml, in any case."""
-    return name.lower().endswith(".xml")
-
-
-def parse_annotation(
-    key: str, pictures: list[Location], content: bytes, file: Location
-) -> VocImage:
-    """Parses one image's XML annotation. `pictures` are the image files named after its key."""
+def _parse_annotation(content: bytes, file: Location, labels: dict[str, int]) -> tuple[str, Boxes]:
+    """Returns an annotation's `filename` and its boxes. New class names are added to `labels`."""
     try:
         annotation = ElementTree.fromstring(content.lstrip())
-        objects = tuple(
-            VocObject(
-                _required_text(node, "name").lower(),
-                _parse_difficult(node.findtext("difficult", "")),
-                tuple(
-                    float(_required_text(node, f"bndbox/{n}"))
-                    for n in ("xmin", "ymin", "xmax", "ymax")
-                ),
-                _required_text(node, "name"),
-            )
-            for node in annotation.findall("object")
-        )
+        things = tuple(_parse_thing(node, labels) for node in annotation.findall("object"))
     except (ElementTree.ParseError, ValueError) as error:
         raise UsageError(f"{file} is not a VOC annotation: {error}. Fix it there.") from error
+    if not all(math.isfinite(sum(thing.box)) for thing in things):
+        raise UsageError(f"{file} has a box with a corner that is not a number. Fix that file.")
     width, height = (
         annotation.findtext(f"size/{side}", "").strip() for side in ("width", "height")
     )
     size = (int(width), int(height)) if width.isdecimal() and height.isdecimal() else None
-    picture = _choose_picture(pictures, annotation.findtext("filename", ""), file)
-    return VocImage(key, picture, objects, size)
+    return annotation.findtext("filename", ""), Boxes(things, seen_as=size)
 
 
-def _choose_picture(pictures: list[Location], filename: str, file: Location) -> Location:
+def _parse_thing(node: ElementTree.Element, labels: dict[str, int]) -> Thing:
+    """Returns an annotated object. VOC's corners count from 1, and include the last pixel."""
+    label = labels.setdefault(class_name(_required_text(node, "name")), len(labels))
+    difficult = _parse_difficult(node.findtext("difficult", ""))
+    xmin, ymin, xmax, ymax = (
+        float(_required_text(node, f"bndbox/{name}")) for name in ("xmin", "ymin", "xmax", "ymax")
+    )
+    return Thing(label, (xmin - 1, ymin - 1, xmax - xmin + 1, ymax - ymin + 1), difficult=difficult)
+
+
+def _choose_picture(pictures: Sequence[str], filename: str, file: Location) -> str:
     """Returns the only picture or the one that an annotation names, or raises UsageError."""
     if len(pictures) == 1:
         return pictures[0]
     named = posixpath.basename(path_key(filename.strip()))
     for picture in pictures:
-        if path_key(picture.name) == named:
+        if posixpath.basename(path_key(picture)) == named:
             return picture
     raise UsageError(
-        f"{file} could describe {' or '.join(picture.name for picture in pictures)}. Name one in "
+        f"{file} could describe {' or '.join(pictures)}. Name one in "
         "its <filename>, or remove the others."
     )
 

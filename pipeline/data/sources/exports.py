@@ -7,71 +7,30 @@ fixed place. The root is listed once, and each image is looked up in that list.
 import math
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
+from pipeline.data.image_set import Boxes, Frame, ImageSet, Sample, Thing
 from pipeline.data.sources import voc
-from pipeline.data.sources.coco import read_json
-from pipeline.data.sources.files import identity_of, read_in_order, text_lines, visible_files
+from pipeline.data.sources.coco import BadEntryError, read_json
+from pipeline.data.sources.coco_boxes import objects_set, parse_size
+from pipeline.data.sources.files import text_lines
 from pipeline.data.sources.paths import is_image_name, normalise_path, path_key
+from pipeline.data.sources.source import Source
+from pipeline.data.sources.split_names import SPLIT_WORDS, split_in_path
 from pipeline.errors import UsageError, shortened_list
-from pipeline.io.serialization import checksum, fingerprint
-from pipeline.io.storage import Location, access_errors
-from pipeline.tasks.detection import coco
-from pipeline.tasks.detection.dataset import Frame, Record, Thing
-from pipeline.tasks.detection.voc import to_thing
+from pipeline.io.serialization import fingerprint
+from pipeline.io.storage import Location
 
 MOST_UNKNOWN_JSON_FILES = 50
 
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    "trainval": "trainval",
-}
 _EXPORTED_JSON = re.compile(r"instances_.*\.json|.*\.coco\.json|result\.json", re.IGNORECASE)
 _SECTIONS = {"images", "annotations", "categories"}
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "data", "default")
 _MASK_FOLDER = re.compile(r"(^|/)(segmentation\w*|masks?)/", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Part:
-    """The images of one annotation file, one image list or one folder of XML files."""
-
-    name: str
-    """Its path below the root."""
-    split: str | None
-    """`train`, `val`, `test` or `trainval`; None if its path names none."""
-    records: list[Record]
-    categories: Sequence[tuple[str, str]]
-    """The id and the name of each label that its records use. VOC has no ids."""
-    identity: str
-    notes: tuple[str, ...] = ()
-
-
-def read_parts(root: Location) -> list[Part]:
-    """Reads every COCO file below a folder or, if there is none, every VOC annotation."""
-    with access_errors(root, "read"):
-        paths = sorted(visible_files(root)) if root.is_folder() else []
-    if parts := _coco_parts(root, paths) or _voc_parts(root, paths):
-        return parts
-    raise UsageError(
-        f"{root} holds no boxes. Give the unpacked folder of an export as COCO JSON or as Pascal "
-        "VOC XML, with its images."
-    )
-
-
-@lru_cache(maxsize=4096)
-def split_of(path: str) -> str | None:
-    """Returns the split that a path names last, if any."""
-    words = re.findall(r"[a-z]+", re.sub(r"train[-_ ]val\w*", "trainval", path.lower()))
-    return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
 
 
 class ImageIndex:
@@ -87,9 +46,9 @@ class ImageIndex:
             for cut in range(len(parts)):
                 self.ending["/".join(parts[cut:])].append(("/".join(parts[:cut]), path))
             folders.add(posixpath.dirname(path))
-        self.splits = set(map(split_of, folders))
+        self.splits = set(map(split_in_path, folders))
 
-    def find(self, name: str, listed_in: str, split: str | None) -> list[str]:
+    def find(self, name: str, listed_in: str, split: str) -> list[str]:
         """Returns the paths that best fit a name in the annotation file `listed_in`.
 
         Label Studio writes the path on its server, so the start of a name may be dropped. The rest
@@ -102,10 +61,10 @@ class ImageIndex:
                 folders = above.split("/") if above else []
                 shared = len(posixpath.commonprefix([folders, beside]))
                 unusual = sum(
-                    each.lower() not in _IMAGE_FOLDERS and not split_of(each)
+                    each.lower() not in _IMAGE_FOLDERS and not split_in_path(each)
                     for each in folders[shared:]
                 )
-                own = split_of(above)
+                own = split_in_path(above)
                 foreign = split and own and own != split and split in self.splits
                 if not foreign and not (cut and unusual):
                     ranked[own != split, -shared, unusual, len(folders)].append(path)
@@ -114,8 +73,9 @@ class ImageIndex:
         return []
 
 
-def _coco_parts(root: Location, paths: Sequence[str]) -> list[Part]:
+def read_coco_export(source: Source) -> list[ImageSet]:
     """Reads the files that are named as the tools name them, or else any that hold COCO boxes."""
+    root, paths = source.place, sorted(source.paths())
     files = [path for path in paths if path.lower().endswith(".json")]
     exported = [path for path in files if _EXPORTED_JSON.fullmatch(posixpath.basename(path))]
     if not exported and len(files) > MOST_UNKNOWN_JSON_FILES:
@@ -125,21 +85,20 @@ def _coco_parts(root: Location, paths: Sequence[str]) -> list[Part]:
             f"{root} holds {len(files):,} JSON files, and COCO has one for each split. Export the "
             "labels as COCO JSON or, if one of these is that, name it instances_train.json."
         )
-    index, parts = ImageIndex(paths if files else ()), []
+    index, sets = ImageIndex(paths if files else ()), []
     for path in exported or files:
         content = read_json(root / path)
         sections = _SECTIONS.intersection(content) if isinstance(content, dict) else ()
         if sections == _SECTIONS or (exported and sections):
-            parts.append(_coco_part(root, path, content, index))
-    return parts
+            sets.append(_coco_set(root, path, content, index))
+    return sets
 
 
-def _coco_part(root: Location, path: str, content: Any, index: ImageIndex) -> Part:
+def _coco_set(root: Location, path: str, content: Any, index: ImageIndex) -> ImageSet:
     """Reads one COCO file."""
-    file, split = root / path, split_of(path)
-    names = coco.category_names(file, content)
+    file, split = root / path, split_in_path(path)
     if split == "test" and not (content.get("annotations") and content.get("images")):
-        return Part(path, split, [], (), "")
+        return ImageSet(split, file, "")
     info = content.get("info")
     # Label Studio scales the percentages of the upright image by the size that the file stores.
     by_label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
@@ -147,49 +106,47 @@ def _coco_part(root: Location, path: str, content: Any, index: ImageIndex) -> Pa
     missing: list[str] = []
     named_as: dict[str, str] = {}
 
-    def read_image(image: Mapping[str, Any]) -> Record:
+    def read_image(image: Mapping[str, Any]) -> Sample:
         name = str(image["file_name"])
         spellings = dict.fromkeys([name, unquote(name.rpartition("?d=")[2].partition("?")[0])])
         found = next(filter(None, (index.find(path_key(n), path, split) for n in spellings)), [])
         if len(found) > 1:
-            raise coco.BadEntryError(f"could be {shortened_list(found)}; its file_name must say")
+            raise BadEntryError(f"could be {shortened_list(found)}; its file_name must say")
         if not found:
             missing.append(name)
         elif path_key(other := named_as.setdefault(found[0], name)) != path_key(name):
-            raise coco.BadEntryError(
-                f'is "{name}", and {found[0]} is all that fits it and "{other}"'
-            )
-        size = coco.parse_size(image) if image.get("width") and image.get("height") else None
-        return Record(root / (found[0] if found else path), (), size, frame=frame)
+            raise BadEntryError(f'is "{name}", and {found[0]} is all that fits it and "{other}"')
+        size = parse_size(image) if image.get("width") and image.get("height") else None
+        return Sample(found[0] if found else name, folder=root, boxes=Boxes(size=size, frame=frame))
 
-    records = coco.entries_by_id(file, content, "images", ("file_name",), read_image)
+    own = objects_set(split, file, content, ("file_name",), read_image, _as_cvat_means)
     if missing:
-        raise _missing_images_error(root, missing, len(records), f"{file} lists")
-    labels = {key: label for label, key in enumerate(names)}
-    whole = coco.with_things(file, content, records, partial(_exported_thing, records, labels))
+        raise _missing_images_error(root, missing, len(own.samples()), f"{file} lists")
     painted = sum(map(_is_painted_mask, content["annotations"]))
     note = f"{file}: CVAT marks painted masks as crowds, so {painted:,} are read as single objects."
-    categories = [(key, _class_name(name) or key) for key, name in names.items()]
-    return Part(path, split, whole, categories, identity_of(file), (note,) if painted else ())
+    names = zip(own.classes, own.class_ids, strict=True)
+    return replace(
+        own,
+        identity=fingerprint([own.identity]),
+        classes=tuple(voc.class_name(name) or key for name, key in names),
+        notes=(note,) if painted else (),
+    )
 
 
-def _exported_thing(
-    records: Mapping[str, Record], labels: Mapping[str, int], annotation: Mapping[str, Any]
-) -> tuple[str, Thing]:
-    """Returns the image id and the object of an annotation, with CVAT's additions applied."""
-    image, thing = coco.parse_annotation(records, labels, annotation)
+def _as_cvat_means(annotation: Mapping[str, Any], thing: Thing) -> Thing:
+    """Returns the object of an annotation with CVAT's additions applied."""
     attributes = annotation.get("attributes")
     degrees = attributes.get("rotation") if isinstance(attributes, dict) else None
     if _is_painted_mask(annotation):
-        return image, replace(thing, crowd=False)
+        return replace(thing, crowd=False)
     if thing.mask is None and isinstance(degrees, int | float) and 0 < abs(degrees) < math.inf:
         left, top, width, height = thing.box  # before it is turned about its centre
         cos, sin = (abs(f(math.radians(degrees))) for f in (math.cos, math.sin))
         wide, high = width * cos + height * sin, width * sin + height * cos
-        thing = replace(
+        return replace(
             thing, box=(left + (width - wide) / 2, top + (height - high) / 2, wide, high)
         )
-    return image, thing
+    return thing
 
 
 def _is_painted_mask(annotation: Mapping[str, Any]) -> bool:
@@ -201,8 +158,9 @@ def _is_painted_mask(annotation: Mapping[str, Any]) -> bool:
     )
 
 
-def _voc_parts(root: Location, paths: Sequence[str]) -> list[Part]:
+def read_voc_export(source: Source) -> list[ImageSet]:
     """Reads the XML files, by the lists in `ImageSets/Main` or else by the folders they lie in."""
+    root, paths = source.place, sorted(source.paths())
     by_folder: dict[str, dict[str, str]] = defaultdict(dict)
     for path in filter(voc.is_xml_name, paths):
         found = re.fullmatch(r"((?:.*/)?annotations)/(.*)\.xml", path, re.IGNORECASE)
@@ -212,22 +170,22 @@ def _voc_parts(root: Location, paths: Sequence[str]) -> list[Part]:
     lists = defaultdict(list)
     for path in paths:
         found = re.fullmatch(r"(?:(.*)/)?imagesets/(?:main/)?(\w+)\.txt", path, re.IGNORECASE)
-        if found and found[2].lower() in _SPLITS:
+        if found and found[2].lower() in (*SPLIT_WORDS, "trainval"):
             lists[found[1] or ""].append(path)
 
-    parts = []
+    sets = []
     for folder, files in by_folder.items():
         unlisted = dict(files)
         for path in lists.get(posixpath.dirname(folder), ()):
             listed = _listed_annotations(root, path, files, folder)
             unlisted = {key: each for key, each in unlisted.items() if key not in listed}
-            parts.append(_voc_part(root, path, split_of(path), listed, index))
-        by_split: dict[str | None, dict[str, str]] = defaultdict(dict)
+            sets.append(_voc_set(root, path, split_in_path(path), listed, index))
+        by_split: dict[str, dict[str, str]] = defaultdict(dict)
         for key, path in unlisted.items():
-            by_split[split_of(posixpath.dirname(path))][key] = path
+            by_split[split_in_path(posixpath.dirname(path))][key] = path
         for split, own in by_split.items():
-            parts.append(_voc_part(root, folder or ".", split, own, index))
-    return parts
+            sets.append(_voc_set(root, folder, split, own, index))
+    return sets
 
 
 def _listed_annotations(
@@ -247,37 +205,20 @@ def _listed_annotations(
     return {key: files[key] for key in sorted(keys)}
 
 
-def _voc_part(
-    root: Location, name: str, split: str | None, files: Mapping[str, str], index: ImageIndex
-) -> Part:
+def _voc_set(
+    root: Location, name: str, split: str, files: Mapping[str, str], index: ImageIndex
+) -> ImageSet:
     """Reads these XML files, which are given by key."""
     pictures = {
-        key: index.find(key, path, split_of(posixpath.dirname(path))) for key, path in files.items()
+        key: index.find(key, path, split_in_path(posixpath.dirname(path)))
+        for key, path in files.items()
     }
     if missing := [files[key] for key, found in pictures.items() if not found]:
         raise _missing_images_error(root, missing, len(files), "these VOC annotations describe")
-    labels: dict[str, int] = {}
-    records, checksums = [], []
-    with access_errors(root, "read"):
-        for key, content in read_in_order(root, lambda k: (root / files[k]).read_bytes(), files):
-            file = root / files[key]
-            image = voc.parse_annotation(key, [root / p for p in pictures[key]], content, file)
-            if not all(math.isfinite(sum(each.box)) for each in image.objects):
-                raise UsageError(
-                    f"{file} has a box with a corner that is not a number. Fix that file."
-                )
-            things = tuple(
-                to_thing(each, labels.setdefault(_class_name(each.written_as), len(labels)))
-                for each in image.objects
-            )
-            records.append(Record(image.file, things, seen_as=image.size, frame="upright"))
-            checksums.append(checksum(content))
-    return Part(name, split, records, [("", each) for each in labels], fingerprint(checksums))
-
-
-def _class_name(written: str) -> str:
-    """Returns a name with single spaces and in one Unicode form, so that equal names match."""
-    return unicodedata.normalize("NFC", " ".join(written.split()))
+    annotations = ((root / path, pictures[key]) for key, path in files.items())
+    return voc.read_annotations(split, root / name if name else root, root, annotations, "upright")[
+        0
+    ]
 
 
 def _missing_images_error(root: Location, names: list[str], total: int, which: str) -> UsageError:

@@ -1,0 +1,177 @@
+"""Reads a folder of labelled images: class folders or tables, with or without split folders."""
+
+import logging
+import posixpath
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from pipeline.data.image_set import Entry, ImageSet, Reject, Sample
+from pipeline.data.sources.caption_folders import stem_of
+from pipeline.data.sources.files import file_sizes
+from pipeline.data.sources.paths import is_image_name, normalise_path
+from pipeline.data.sources.source import Source
+from pipeline.data.sources.split_names import SPLIT_WORDS, split_in_path, splits_of_folders
+from pipeline.data.sources.tables import is_table_name, read_table_folder
+from pipeline.errors import UsageError, shortened_list
+from pipeline.io.serialization import fingerprint
+from pipeline.io.storage import Location
+
+log = logging.getLogger(__name__)
+
+LABEL_LAYOUTS = (
+    "Give a folder with a folder of images for each class, also under train/ and val/, or a table "
+    'with the columns "image" and "label".'
+)
+
+
+def read_labelled_folder(source: Source) -> list[ImageSet]:
+    """Reads the labels of a folder. Its tables come before its class folders."""
+    return _read_folder(source, sorted(source.paths()), "", ())
+
+
+def _read_folder(
+    source: Source, paths: list[str], split: str, classes: tuple[str, ...]
+) -> list[ImageSet]:
+    """Reads a folder with these files. `split` is the one that it holds, if that is known.
+
+    `classes` are those of the training split, if that has been read.
+    """
+    folder, inside = source.place, _image_folders(paths)
+    tables = read_table_folder(source, paths)
+    if tables and (split == "test" or _covers_folder(tables, folder, paths)):
+        return [replace(each, name=split or each.name) for each in tables]
+
+    is_bare = not any("/" not in path and is_image_name(path) for path in paths)
+    if len(inside) == 1 and is_bare and _is_wrapper(*next(iter(inside.items())), split):
+        ((name, own),) = inside.items()
+        return _read_folder(source.at(folder / name), own, split, classes)
+    if not split and (splits := _split_folders(folder, inside)):
+        if others := [name for name in inside if name not in splits]:
+            log.warning(
+                "These folders are not used, because they are not named like a split: %s.",
+                _listed(folder, others),
+            )
+        first, *rest = sorted(splits, key=lambda name: splits[name] != "train")
+        sets = _read_folder(source.at(folder / first), inside[first], "train", ())
+        for name in rest:
+            below = source.at(folder / name)
+            sets += _read_folder(below, inside[name], splits[name], sets[0].classes)
+        return sets
+
+    if not (split or tables) and (
+        unread := [p for p in paths if "/" not in p and is_table_name(p)]
+    ):
+        log.warning(
+            "The classes are the names of the folders, because %s has no columns for images "
+            'and a "label".',
+            _listed(folder, unread),
+        )
+    if split in ("", "train"):
+        _warn_of_shared_subfolders(folder, inside)
+    classes = classes or tuple(sorted(set(map(normalise_path, inside))))
+    identity = fingerprint([classes, file_sizes(folder, paths)])
+    return [ImageSet(split, folder, identity, _class_entries(folder, paths), classes)]
+
+
+def _image_folders(paths: Iterable[str]) -> dict[str, list[str]]:
+    """Returns the files below each folder that holds an image, by the folder's name."""
+    inside: dict[str, list[str]] = {}
+    for name, _, below in (path.partition("/") for path in paths if "/" in path):
+        inside.setdefault(name, []).append(below)
+    return {name: own for name, own in sorted(inside.items()) if any(map(is_image_name, own))}
+
+
+def _class_entries(folder: Location, paths: list[str]) -> list[Entry]:
+    """Lists the images in class folders as samples, and what else could be an image as rejects."""
+    labels = {name: (normalise_path(name),) for name in _image_folders(paths)}
+    others = [path for path in paths if not is_image_name(path)]
+    stems = {stem_of(path) for path in paths if is_image_name(path)} if others else set()
+    samples, rejects = list[Entry](), list[Entry]()
+    for path in paths:
+        label = labels.get(path.partition("/")[0])
+        if is_image_name(path) and label:
+            samples.append(Sample(path, categories=label, folder=folder))
+        elif is_image_name(path):
+            rejects.append(Reject(path, "it is in no class folder", folder=folder))
+        elif label and stem_of(path) not in stems:  # else it is an image's caption or annotation
+            rejects.append(Reject(path, "it is not named like an image", folder=folder))
+    return samples + rejects
+
+
+def _is_wrapper(name: str, paths: list[str], split: str) -> bool:
+    """True if a folder's only folder is what an archive unpacks to, as in `train/train/owl/`."""
+    is_nested = all("/" in path for path in filter(is_image_name, paths))
+    return not split or (is_nested and split_in_path(name) == split)
+
+
+def _split_folders(root: Location, inside: dict[str, list[str]]) -> dict[str, str]:
+    """Returns the split of each folder that is named after one; none if they are classes.
+
+    A class may be called "train", but then its images lie directly in its folder.
+    """
+    splits = splits_of_folders(inside)
+    nested = [n for n in splits if any("/" in path or is_table_name(path) for path in inside[n])]
+    if any(splits[name] == "train" for name in nested):
+        return splits
+    plain = [name for name in splits if name.lower() in SPLIT_WORDS]
+    if set(plain) & set(nested) or (plain and len(plain) == len(inside)):
+        raise UsageError(
+            f"{root} has {shortened_list(f'{name}/' for name in plain)}, but no train/ with a "
+            f"folder for each class. {LABEL_LAYOUTS}"
+        )
+    return {}
+
+
+def _covers_folder(tables: Sequence[ImageSet], folder: Location, paths: list[str]) -> bool:
+    """False if a folder's tables list only a few of its images, labelled as by their folders.
+
+    Otherwise the tables count, and the images that they omit or relabel get a warning.
+    """
+    labels = {sample.file: sample.label for table in tables for sample in table.samples()}
+    classes = set(labels.values()) - set(SPLIT_WORDS)
+    omitted, relabelled, agreeing = [], [], 0
+    for path in filter(is_image_name, paths):
+        parent = normalise_path(posixpath.basename(posixpath.dirname(path)))
+        if (label := labels.get(folder / path)) is None:
+            omitted += [path] if split_in_path(posixpath.dirname(path)) != "test" else []
+        elif parent == label:
+            agreeing += 1
+        elif parent in classes:
+            relabelled.append(path)
+    files = shortened_list(dict.fromkeys(str(table.origin) for table in tables), 3)
+    if len(omitted) > len(labels) == agreeing > 0:
+        log.warning(
+            "The classes are the names of the folders, because %s lists only %d of the %d images. "
+            "To use just those, give the table in place of the folder.",
+            *(files, len(labels), len(labels) + len(omitted)),
+        )
+        return False
+    if len(omitted) > len(labels) and len(set(map(posixpath.dirname, omitted))) > 1:
+        raise UsageError(
+            f"{files} labels only {len(labels):,} of the {len(labels) + len(omitted):,} images of "
+            f"{folder}. To use just those, give the table in place of the folder. To take the "
+            "folders' names as the classes, move the table elsewhere."
+        )
+    for names, what in (
+        (omitted, "Images without a label in the table are not used"),
+        (relabelled, "The table's label counts for images in another class's folder"),
+    ):
+        if names:
+            log.warning("%s: %s.", what, _listed(folder, names))
+    return True
+
+
+def _warn_of_shared_subfolders(folder: Location, inside: dict[str, list[str]]) -> None:
+    """Warns if the class folders all have the same folders inside, which may be the classes."""
+    inner = [{p.partition("/")[0] for p in own if "/" in p} for own in inside.values()]
+    if len(inner) > 1 and len(shared := set.intersection(*inner)) > 1:
+        log.warning(
+            "The classes are %s, and each has the folders %s. If those are the classes or the "
+            "splits, arrange %s as train/CLASS/ and val/CLASS/.",
+            *(shortened_list(inside), shortened_list(sorted(shared)), folder),
+        )
+
+
+def _listed(folder: Location, names: Iterable[str]) -> str:
+    """Returns the first few of a folder's entries, for a message."""
+    return shortened_list((str(folder / name) for name in names), 3)
