@@ -103,7 +103,7 @@ def _find_layout(file: Location, columns: Columns) -> _Layout | int:
         if "label" not in columns.kinds and _FLICKR_LINE.fullmatch(line.rstrip("\r\n")):
             return number
         readings = {delimiter: _split_line(line, delimiter) for delimiter in DELIMITERS}
-        for delimiter, cells in readings.items():
+        for delimiter, cells in sorted(readings.items(), key=lambda each: len(each[1]) < 2):
             if columns.are_in(cells):
                 image, texts = columns.positions(cells, f"{file} line {number}")
                 padded = f"{delimiter} " in line

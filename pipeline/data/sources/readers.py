@@ -229,7 +229,7 @@ def _group_files(first: Source, places: Sequence[Location]) -> list[Source]:
     groups: dict[Reader | Location, list[Location]] = defaultdict(list)
     for place in places:
         reader = _file_reader(place, first.need)
-        is_listed = reader and reader.folders and not (place.is_local and place.is_folder())
+        is_listed = reader and reader.folders and not (place.is_local and os.path.isdir(place.path))
         groups[reader if reader and is_listed else place].append(place)
     sources = []
     for key, own in groups.items():
@@ -274,7 +274,7 @@ def _by_top_folder(source: Source, whole: ImageSet) -> list[ImageSet]:
         return [whole]
     split_of = partial(_split_of_entry, root, splits)
     found = {split_of(entry) for entry in whole.entries if isinstance(entry, Sample)}
-    if len(found) < 2 or any(name in whole.classes for name in splits):
+    if len(found) < 2 or set(splits) <= set(whole.classes):  # classes may have such names
         return [whole]
     return [
         replace(

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from pipeline.data.sources.sidecars import sidecar_split
+from pipeline.data.sources.readers import open_images
 from pipeline.io.storage import Location
-from tests.support.sources import pairs, picture, write_files
+from tests.support.sources import pairs, picture, write_files, write_tar
 
 LITTER = {".DS_Store": b"\0", "x/._a.jpg": b"\0", "__MACOSX/a.txt": b"\0", "x/Thumbs.db": b"\0"}
 
@@ -34,7 +34,7 @@ def test_a_tree_with_caption_files(shard, tmp_path):
 
 def test_a_tree_keeps_the_identity_that_datasets_have_stored(tmp_path):
     def identity(files):
-        return sidecar_split("train", Location.parse(write_files(tmp_path, files))).identity
+        return open_images([Location.parse(write_files(tmp_path, files))])[0].identity
 
     files = {
         "a.jpg": "",
@@ -126,18 +126,50 @@ def test_split_folders_become_splits(shard, tmp_path):
 
 
 @pytest.mark.parametrize("stray", ["logo.jpg", "more/a.jpg", "valid/a.jpg"])
-def test_split_folders_beside_other_images_are_merged_with_a_warning(shard, tmp_path, stray):
-    root = write_files(tmp_path / "root", {stray: picture()})
+def test_split_folders_beside_other_images_stay_apart(shard, tmp_path, stray):
+    root = write_files(tmp_path / "root", {stray: picture(), stray[:-3] + "txt": "stray"})
     write_files(root / "train", pairs([1]))
     write_files(root / "val", pairs([2]))
-    finished = shard(root)
-    assert finished.json["splits"]["train"]["images"] == 2
-    assert f"holds {stray.split('/')[0]} beside the folders train and val" in finished.err
+    assert shard(root).json["rejected"] == 0
+    expected = [{1}, {0, 2}] if stray.startswith("valid") else [{0, 1}, {2}]
+    assert [set(shard.captions(split=name)) for name in ("train", "val")] == expected
 
 
-def test_a_folder_with_a_table_points_to_it(shard, table, photos):
-    file = table("image,caption\na.jpg,A dog\n", "captions.txt")
-    assert f"such as {file}, give that file" in shard(photos).refusal
+def test_one_metadata_file_for_all_split_folders_keeps_them_apart(shard, tmp_path):
+    files = {"train/a.jpg": picture(0), "dev/b.jpg": picture(1)}
+    files["metadata.jsonl"] = metadata(**{"train/a": "A dog", "dev/b": "A cat"})
+    assert shard(write_files(tmp_path / "root", files)).json["rejected"] == 0
+    assert (shard.captions(), shard.captions(split="val")) == ({0: ["A dog"]}, {1: ["A cat"]})
+
+
+def test_a_metadata_file_may_have_a_split_column(shard, table, photos):
+    table("file_name,text,split\na.jpg,A dog,train\nb.jpg,A cat,valid\n", "metadata.csv")
+    assert shard(photos).json["rejected"] == 1 and list(shard.rejected()) == ["c.jpg"]
+    assert (shard.captions(), shard.captions(split="val")) == ({0: ["A dog"]}, {1: ["A cat"]})
+
+
+def test_a_folder_is_read_by_its_tables_as_they_are_by_themselves(shard, table, photos):
+    train = table("image,caption\na.jpg,A dog\n", "train.csv")
+    val = table("image,caption\nb.jpg,A cat\n", "dev.csv")
+    assert shard(photos).json == shard(train, val).json
+    assert (shard.captions(), shard.captions(split="val")) == ({0: ["A dog"]}, {1: ["A cat"]})
+    assert list(shard(train, val, "--split", "val", name="one").json["splits"]) == ["val"]
+    assert shard.captions("one", "val") == {1: ["A cat"]}
+
+
+def test_tars_are_divided_by_their_names(shard, tmp_path):
+    for number, name in enumerate(["train-0", "train-1", "validation-0", "test-0"]):
+        write_tar(tmp_path / f"web/{name}.tar", pairs([number]))
+    assert shard(tmp_path / "web").json == shard(tmp_path / "*/*.tar").json
+    found = [set(shard.captions(split=name)) for name in ("train", "val", "test")]
+    assert found == [{0, 1}, {2}, {3}]
+    assert shard(tmp_path / "web", "--split", "train", name="one").json
+    assert set(shard.captions("one")) == {0, 1}
+
+
+def test_a_folder_above_the_sources_names_no_split(shard, tmp_path):
+    roots = [write_files(tmp_path / name, pairs([n])) for n, name in enumerate(["dev/a", "data/b"])]
+    assert list(shard(*roots).json["splits"]) == ["train"]
 
 
 @pytest.mark.parametrize("flag", ["--images", "--caption-column"])

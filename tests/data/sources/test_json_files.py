@@ -137,16 +137,23 @@ def test_karpathys_restval_is_training_data(shard, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.json"])
-def test_a_split_column_counts_only_on_request(shard, table, name):
+def test_a_split_column_counts_with_or_without_the_flag(shard, table, name):
     cells = [("a.jpg", "A dog", " Train."), ("b.jpg", "A cat", "validation"), ("c.jpg", "Lost", "")]
     rows = [dict(zip(("image", "caption", "Split"), row, strict=True)) for row in cells]
     csv = "".join(f"{','.join(row)}\n" for row in [rows[0], *cells])
     file = table({"t.csv": csv, "t.jsonl": lines(rows), "t.json": json.dumps(rows)}[name], name)
-    assert shard(file, name="whole").json["splits"]["train"]["images"] == 3
-    assert shard(file, "--split-column", "split").json["rejected"] == 1
+    assert shard(file).json["rejected"] == 1
+    assert shard(file, "--split-column", "Split").json["rejected"] == 1  # the same dataset
     assert (shard.captions(), shard.captions(split="val")) == ({0: ["A dog"]}, {1: ["A cat"]})
     assert "where its split should be" in shard.rejected()["c.jpg"]
     assert 'Did you mean "Split"' in shard(file, "--split-column", "splitt", name="x").refusal
+
+
+@pytest.mark.parametrize("values", [("train", "train"), ("Lego City", "Duplo"), ("0", "1")])
+def test_a_column_that_divides_nothing_leaves_one_split(shard, table, values):
+    file = table("image,caption,set\na.jpg,A dog,{}\nb.jpg,A cat,{}\n".format(*values))
+    assert shard(file).json["rejected"] == 0
+    assert shard.captions() == {0: ["A dog"], 1: ["A cat"]}
 
 
 def test_a_shifted_row_makes_no_split(shard, table):
@@ -189,31 +196,70 @@ def test_urls_are_refused_with_the_command_that_fetches_them(
     assert command["--output_format"] == "webdataset" and ("First" in message) == first
 
 
-def test_karpathys_real_file(shard, real_data):
-    result = shard(real_data("caption_formats/karpathy") / "splits/coco_dataset_test.json").json
+def test_karpathys_file_of_flickr_has_no_folders(shard, tmp_path):
+    images = [
+        {
+            "sentids": [2 * n, 2 * n + 1],
+            "imgid": n,
+            "sentences": [
+                {"tokens": ["a"], "raw": f"Picture {n}{end}", "imgid": n, "sentid": 2 * n + number}
+                for number, end in enumerate(".!")
+            ],
+            "split": split,
+            "filename": f"{n}.jpg",
+        }
+        for n, split in enumerate(["train", "test", "train", "val"])
+    ]
+    files = {f"flickr30k-images/{n}.jpg": picture(n) for n in range(4)}
+    files["dataset_flickr30k.json"] = json.dumps({"images": images, "dataset": "flickr30k"})
+    result = shard(write_files(tmp_path / "f", files) / "dataset_flickr30k.json").json
     counts = {name: (each["images"], each["captions"]) for name, each in result["splits"].items()}
-    assert counts == {"train": (6, 30), "val": (2, 10), "test": (2, 10)}
-    first = shard.samples()["images/000000548555.jpg"].captions[0]
-    assert first == "There is a chili dog in the bun."
+    assert counts == {"train": (2, 4), "val": (1, 2), "test": (1, 2)}
+    assert shard.samples()["2.jpg"].captions == ["Picture 2.", "Picture 2!"]
 
 
-def test_a_real_blip_list(shard, real_data):
-    file = real_data("caption_formats/blip") / "annotations/coco_test.json"
-    assert shard(file).json["rejected"] == 0
-    stored = {name: sample.captions for name, sample in shard.samples().items()}
-    assert stored == {row["image"]: row["caption"] for row in json.loads(file.read_text())}
+def test_a_blip_list_lies_beside_the_folder_of_its_images(shard, tmp_path):
+    rows = [{"image": f"val2014/{n}.jpg", "caption": CAPTIONS[n]} for n in (0, 1)]
+    files = {f"images/val2014/{n}.jpg": picture(n) for n in (0, 1)}
+    root = write_files(tmp_path / "coco", files | {"annotations/coco_test.json": json.dumps(rows)})
+    assert shard(root / "annotations/coco_test.json").json["rejected"] == 0
+    assert shard.captions() == CAPTIONS
+
+
+def answers(*texts):
+    turns = [("user", "<image>Who?"), ("assistant", texts[0]), ("user", "Why?<image>")]
+    return [{"content": text, "role": role} for role, text in [*turns, ("assistant", texts[1])]]
+
+
+def typed_values(image, answer):
+    question = [{"type": "image_url", "value": image}, {"type": "text", "value": "Who?"}]
+    return messages(question, [{"type": "text", "value": answer}])
 
 
 @pytest.mark.parametrize(
-    ("path", "image", "answer"),
+    ("name", "row", "image"),
     [
-        ("llava/demo/single_images.json", "demo/images/10149.png", "2014"),
-        ("messages/data/mllm_demo.json", "mllm_demo_data/1.jpg", "They're Kane and Gretzka"),
-        ("messages/data/v1_multimodal_demo.jsonl", "data/mllm_demo_data/2.jpg", "He's Thomas"),
+        ("demo/llava.json", llava("demo/images/1.png", "A dog", "Yes"), "demo/images/1.png"),
+        (
+            "data/mllm.json",
+            {"messages": answers("A dog", "Yes"), "images": ["pictures/1.jpg"] * 2},
+            "data/pictures/1.jpg",
+        ),
+        ("data/v1.jsonl", typed_values("data/pictures/1.jpg", "A dog"), "data/pictures/1.jpg"),
     ],
+    ids=["llava", "the same image twice", "parts with values"],
 )
-def test_real_conversations(shard, real_data, path, image, answer):
-    root = real_data("caption_formats") / path.partition("/")[0]
-    flags = ("--images", root) if path.endswith(".jsonl") else ()
-    assert shard(root.parent / path, *flags).json["rejected"] == 0
-    assert shard.samples()[image].captions[0].startswith(answer)
+def test_conversations_as_fine_tuning_tools_lay_them_out(shard, tmp_path, name, row, image):
+    is_lines = name.endswith(".jsonl")
+    content = lines([row]) if is_lines else json.dumps([row], indent=2)
+    root = write_files(tmp_path / "tool", {name: content, image: picture(0)})
+    assert shard(root / name, *(("--images", root) if is_lines else ())).json["rejected"] == 0
+    assert shard.captions() == {0: ["A dog"]}
+
+
+def test_cocos_ids_may_be_written_as_floats(shard, table):
+    images = [{"id": 7, "file_name": "a.jpg"}, {"id": 8.0, "file_name": "b.jpg"}]
+    annotations = [{"image_id": 7.0, "caption": "A dog"}, {"image_id": "8", "caption": "A cat"}]
+    assert shard(table(json.dumps({"images": images, "annotations": annotations}), "t.json")).json
+    rows = {repr(row["image_id"]): row["captions"] for row in shard.subset().index_rows()}
+    assert rows == {"7": ["A dog"], "8": ["A cat"]}

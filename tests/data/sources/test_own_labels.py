@@ -8,10 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pipeline.data.content import Hasher
-from pipeline.data.labelled_dataset import LabelledDataset
-from pipeline.data.sources.label_layouts import dataset_name
-from pipeline.data.sources.label_tables import read_labels
+from pipeline.data.content import Hasher, ImageFiles
+from pipeline.data.sources.labelled import LabelledDataset, class_folder_splits, dataset_name
+from pipeline.data.sources.tables import read_labels
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from tests.support.sources import noise, write_files
@@ -29,9 +28,11 @@ def read(root):
     return LabelledDataset.read(Location.parse(root), Hasher())
 
 
-def stored(images):
+def stored(*splits):
     """What the model will see: each file's bytes with its label."""
-    return sorted((image.file.read_bytes(), image.label) for image in images)
+    return sorted(
+        (image.file.read_bytes(), image.label) for own in splits for image in own.samples()
+    )
 
 
 def wanted(*splits):
@@ -66,6 +67,8 @@ WITH_SPLITS = {
     | {"labels.csv": table("Split;File Name;Class", "{split};{name};{label}")},
     "table over folders": files("batch-{split}/{name}")
     | {"a.tsv": table("My labels\n\npath\tlabel\tset", "batch-{split}/{name}\t{label}\t{split}")},
+    "table over split folders": files("{split}/{name}")
+    | {"labels.csv": table("image,label", "{split}/{name},{label}")},
     "json lines": files("{name}") | {"metadata.jsonl": table("", JSON_LINE)},
     "a table for each split": files("{split}/{name}")
     | {f"{s}_labels.csv": table("id,label", "{name},{label}", s) for s in ("train", "val")}
@@ -87,14 +90,16 @@ def test_the_given_splits_are_kept(tmp_path, layout):
     data = read(write_files(tmp_path, WITH_SPLITS[layout]))
     assert (stored(data.train), stored(data.val)) == (wanted("train"), wanted("val"))
     assert (data.classes, data.held_out, data.left_out) == (CLASSES, False, [])
+    train, val = class_folder_splits(Location.parse(tmp_path))
+    assert (stored(train), stored(val), val.classes) == (wanted("train"), wanted("val"), CLASSES)
 
 
 def test_every_layout_of_the_same_images_has_one_stratified_hold_out_and_identity(tmp_path):
     found = [read(write_files(tmp_path / name, own)) for name, own in WITHOUT_SPLITS.items()]
     found.append(read(tmp_path / "table/labels.csv"))
     for data in found:
-        assert data.held_out and stored(data.train + data.val) == wanted("train", "val")
-        assert Counter(image.label for image in data.val) == {"bus": 1, "train": 1}
+        assert data.held_out and stored(data.train, data.val) == wanted("train", "val")
+        assert Counter(image.label for image in data.val.samples()) == {"bus": 1, "train": 1}
         assert (stored(data.val), data.identity) == (stored(found[0].val), found[0].identity)
 
 
@@ -111,7 +116,7 @@ def test_another_image_or_label_is_another_identity(tmp_path, change):
 def test_more_images_leave_most_of_the_hold_out_in_place(tmp_path):
     def held_out(count):
         own = {f"{c}/{n}.bmp": noise([len(c), n]) for c in CLASSES for n in range(count)}
-        return {image.file for image in read(write_files(tmp_path, own)).val}
+        return {image.file for image in read(write_files(tmp_path, own)).val.samples()}
 
     before, after = held_out(50), held_out(55)
     assert (len(before), len(after)) == (20, 22) and len(before - after) <= 2
@@ -120,9 +125,9 @@ def test_more_images_leave_most_of_the_hold_out_in_place(tmp_path):
 def test_copies_stay_on_one_side_and_disputed_ones_in_training(tmp_path):
     copies = files("{label}/{name}") | files("{label}/copy of {name}")
     held = read(write_files(tmp_path, copies))
-    assert len(held.val) == 4 and not set(stored(held.val)) & set(stored(held.train))
+    assert len(held.val.samples()) == 4 and not set(stored(held.val)) & set(stored(held.train))
 
-    disputed = next(image.file for image in held.val if image.label == "bus").read_bytes()
+    disputed = next(content for content, label in stored(held.val) if label == "bus")
     again = read(write_files(tmp_path, {"train/mislabelled.bmp": disputed}))
     assert disputed not in dict(stored(again.val))
 
@@ -131,9 +136,44 @@ def test_bad_rows_and_files_are_listed_and_the_rest_are_used(tmp_path):
     rows = table("image,label", "{name},{label}") + "\ngone.bmp,bus\nbad.bmp,bus\nnew.bmp,\n,,"
     data = read(write_files(tmp_path, files("{name}") | {"a.csv": rows, "bad.bmp": "text"}))
     reasons = {Path(each.source).name: each.reason for each in data.left_out}
-    assert stored(data.train + data.val) == wanted("train", "val") and len(reasons) == 3
-    assert reasons["gone.bmp"] == "a.csv line 16 names no existing file"
+    assert stored(data.train, data.val) == wanted("train", "val") and len(reasons) == 3
+    assert "no such file" in reasons["gone.bmp"]
     assert "not an image" in reasons["bad.bmp"] and "line 18 has no label" in reasons["new.bmp"]
+
+
+def test_a_row_with_too_many_cells_or_no_split_is_listed(tmp_path):
+    rows = table("image,label,split", "{name},{label},{split}") + "\nx.bmp,bus, red,val\ny.bmp,bus,"
+    own = files("{name}") | {"a.csv": rows, "x.bmp": noise(98), "y.bmp": noise(99)}
+    data = read(write_files(tmp_path, own))
+    assert (stored(data.train), stored(data.val)) == (wanted("train"), wanted("val"))
+    assert [(each.source, each.reason[:13]) for each in data.left_out] == [
+        ("x.bmp", "a.csv line 16"),
+        ("y.bmp", "a.csv line 17"),
+    ]
+
+
+def test_a_table_of_a_few_images_does_not_hide_the_class_folders(tmp_path):
+    few = "image,label\ntrain/bus/bus0.bmp,bus\ntrain/train/train0.bmp,train"
+    data = read(write_files(tmp_path, WITH_SPLITS["folders"] | {"a.csv": few}))
+    assert (stored(data.train), stored(data.val)) == (wanted("train"), wanted("val"))
+    with pytest.raises(UsageError, match=r"a\.csv labels only 2 of the 14 images"):
+        read(write_files(tmp_path, {"a.csv": few.replace(",bus", ",red")}))
+
+
+def test_a_file_in_a_class_folder_is_counted_unless_it_describes_an_image(tmp_path):
+    others = {"bus/bus0.txt": "A bus.", "bus/scan.dcm": "x", "README.md": "x"}
+    data = read(write_files(tmp_path, files("{label}/{name}") | others))
+    assert [each.source for each in data.left_out] == [f"{tmp_path}/bus/scan.dcm"]
+
+
+def test_each_image_is_read_once(tmp_path, monkeypatch):
+    root, names = write_files(tmp_path, files("{label}/{name}")), Counter()
+    read_bytes = Location.read_bytes
+    monkeypatch.setattr(Location, "read_bytes", lambda f: names.update([f.name]) or read_bytes(f))
+    once = read(root).files
+    assert [names[name] for _, _, name, _ in IMAGES] == [1] * len(IMAGES)
+    once.train[0].write_bytes(once.train[0].read_bytes())  # so that it is hashed again
+    assert ImageFiles.read(once.root, once.train, once.val, Hasher()).survey == once.survey
 
 
 def test_a_class_may_have_a_splits_word_in_its_name(tmp_path):
@@ -153,7 +193,7 @@ def test_a_table_that_disagrees_with_the_folders_is_noticed(tmp_path, monkeypatc
     root = write_files(tmp_path, files("{label}/{name}") | {"a.csv": rows, "bus/new.bmp": noise(9)})
     monkeypatch.setattr(logging.getLogger("pipeline"), "propagate", True)
     data = read(root)
-    assert dict(stored(data.train + data.val))[(root / "bus/bus0.bmp").read_bytes()] == "train"
+    assert dict(stored(data.train, data.val))[(root / "bus/bus0.bmp").read_bytes()] == "train"
     assert f"are not used: {root}/bus/new.bmp." in caplog.text
     assert f"another class's folder: {root}/bus/bus0.bmp." in caplog.text
 
@@ -164,7 +204,7 @@ def test_a_table_may_name_its_images_by_their_storage_urls():
         (root / name).write_bytes(content)
     (root / "a.csv").write_bytes(table("image,label", f"{root}/{{name}},{{label}}").encode())
     data = read((root / "a.csv").url)
-    assert stored(data.train + data.val) == wanted("train", "val") and not data.left_out
+    assert stored(data.train, data.val) == wanted("train", "val") and not data.left_out
 
 
 def test_numbers_in_parquet_are_class_names(tmp_path):
@@ -180,9 +220,8 @@ def test_numbers_in_parquet_are_class_names(tmp_path):
         ("bus0.bmp,bus\nbus1.bmp,bus", '"image,label"'),
         ("image,label\nbus0.bmp,bus\nbus0.bmp,car", 'line 3 gives "bus0.bmp" the label "car"'),
         ("image,label\nbus0.bmp,\"['a', 'b']\"", "one label"),
-        ("image,label\nbus0.bmp,bus, red", "line 2 has more cells"),
-        ("image,label,split\nbus0.bmp,bus,holdout", 'line 2 has the split "holdout"'),
-        ("image,label,split\nbus0.bmp,bus,val\nbus1.bmp,bus,", "line 3 has no split"),
+        ("image,label,split\nbus0.bmp,a,train\nbus1.bmp,a,holdout", 'the split "holdout"'),
+        ("image,label,split\nbus0.bmp,bus,val\nbus1.bmp,bus,", "no labelled training images"),
         ("image,label\nhttps://example.invalid/a.jpg,bus", "nothing is downloaded"),
         ("image,label\nelse.bmp,bus", 'no image "else.bmp"'),
         ("image,label\nbus0.bmp,bus\nbus1.bmp,bus", "two classes or more"),

@@ -243,14 +243,22 @@ def test_a_remote_file_is_downloaded_about_once(shard, monkeypatch):
     file.delete()
 
 
-def test_files_that_the_datasets_library_wrote(shard, real_data):
-    root = real_data("caption_formats/hub")
-    assert shard(root).json["rejected"] == 0
-    for split, files in {"train": "train-*", "val": "validation-*"}.items():
-        rows = pyarrow.parquet.read_table(list(root.glob(f"data/{files}"))).to_pylist()
+def test_files_as_the_datasets_library_writes_them(shard, tmp_path):
+    image = pyarrow.struct({"bytes": pyarrow.binary(), "path": pyarrow.string()})
+    fields = {"image": image, "caption": pyarrow.list_(pyarrow.string()), "split": pyarrow.string()}
+    features = {"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})}
+    splits = {"train": (0, 1, 2), "validation": (3,)}
+    (tmp_path / "hub/data").mkdir(parents=True)
+    for name, numbers in splits.items():
+        rows = [row(n, f"{n}.jpg", caption=[f"picture {n}", "again"], split=name) for n in numbers]
+        table = pyarrow.Table.from_pylist(rows, pyarrow.schema(fields, features))
+        file = tmp_path / f"hub/data/{name}-00000-of-00001-4f0a9c.parquet"
+        pyarrow.parquet.write_table(table, file, row_group_size=2)
+    assert shard(tmp_path / "hub").json["rejected"] == 0
+    for split, numbers in zip(("train", "val"), splits.values(), strict=True):
         stored = shard.subset(split=split).index_rows()
         assert {r["source"].rpartition("/")[2]: (r["size"], r["captions"]) for r in stored} == {
-            r["image"]["path"]: (len(r["image"]["bytes"]), r["caption"]) for r in rows
+            f"{n}.jpg": (len(picture(n)), [f"picture {n}", "again"]) for n in numbers
         }
 
 
@@ -291,8 +299,8 @@ def test_sources_of_any_kind_make_one_dataset(shard, sources, tmp_path):
 
 def test_two_tables_of_one_folder_describe_the_same_images(shard, table):
     first = table("image,caption\na.jpg,A dog\n")
-    second = table(json.dumps([{"image": f"{n}.jpg", "text": n} for n in "ab"]), "val.json")
-    assert 'val.json becomes part of the split "train"' in shard(first, second, first).err
+    second = table(json.dumps([{"image": f"{n}.jpg", "text": n} for n in "ab"]), "more.json")
+    assert shard(first, second, first).json
     assert shard.captions() == {0: ["A dog", "a"], 1: ["b"]}
 
 

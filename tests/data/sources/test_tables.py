@@ -107,7 +107,7 @@ def test_captions_are_stored_as_written_and_empty_ones_rejected(shard, table, na
 @given(st.lists(st.text("ab \"',;|\t\r\n\\é", max_size=8), min_size=1), st.sampled_from(",;\t|"))
 def test_any_text_survives_a_csv_writer(table, captions, delimiter):
     file = table(delimited([{"image": "a.jpg", "caption": text} for text in captions], delimiter))
-    assert [row.captions[0] for row in table_rows(Location.parse(file), Columns())] == captions
+    assert [row.texts[0] for row in table_rows(Location.parse(file), Columns())] == captions
 
 
 def test_json_nan_and_numbers_never_become_captions(shard, table):

@@ -6,7 +6,8 @@ from braceexpand import braceexpand
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.sources import tars
+from pipeline.data.sources import patterns
+from pipeline.data.sources.readers import open_images
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
@@ -26,11 +27,11 @@ PATTERNS = st.recursive(
 @settings(derandomize=True, database=None, deadline=None)
 @given(PATTERNS)
 def test_the_count_is_that_of_the_expansion(pattern):
-    assert tars.count_expansions(pattern) == len(list(braceexpand(pattern, escape=False)))
+    assert patterns.count_expansions(pattern) == len(list(braceexpand(pattern, escape=False)))
 
 
 @pytest.mark.parametrize(
-    "patterns",
+    "given",
     [
         ["{-99999999999..0}"],
         ["{a..z}" * 9],
@@ -40,27 +41,27 @@ def test_the_count_is_that_of_the_expansion(pattern):
         ["a{1..600000}", "b{1..600000}"],
     ],
 )
-def test_too_many_tars_are_refused_without_expanding(patterns, monkeypatch):
-    monkeypatch.delattr(tars, "_matching_tars")
-    with pytest.raises(UsageError, match="limit of 1,000,000 tars"):
-        tars.expand_patterns([f"/data/{pattern}.tar" for pattern in patterns])
+def test_too_many_tars_are_refused_without_expanding(given, monkeypatch):
+    monkeypatch.delattr(patterns, "_matches")
+    with pytest.raises(UsageError, match="limit of 1,000,000 files"):
+        open_images([f"/data/{pattern}.tar" for pattern in given])
 
 
 def test_the_matches_of_a_star_count_towards_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(tars, "MAX_TARS", 2)
+    monkeypatch.setattr(patterns, "MAX_FILES", 2)
     write_files(tmp_path, {f"{n}.tar": "" for n in range(3)})
-    with pytest.raises(UsageError, match="limit of 2 tars"):
-        tars.expand_patterns([f"{tmp_path}/*.tar"])
+    with pytest.raises(UsageError, match="limit of 2 files"):
+        open_images([f"{tmp_path}/*.tar"])
 
 
 @pytest.mark.parametrize("pattern", ["{0..9", "0..9}", "}{{0..9}", "{" * 999 + "}" * 999])
 def test_malformed_braces_are_refused(pattern):
     with pytest.raises(UsageError, match="brace"):
-        tars.expand_patterns([f"/data/{pattern}.tar"])
+        open_images([f"/data/{pattern}.tar"])
 
 
 def identity(folder):
-    return tars.tar_split("train", Location.parse(folder), ["0.tar"], ()).identity
+    return open_images([f"{folder}/0.tar"])[0].identity
 
 
 def day(number):
