@@ -11,9 +11,9 @@ from typing import Any
 
 from PIL import Image
 
-from pipeline.data.sources.label_tables import read_labels
 from pipeline.data.sources.paths import is_image_name
 from pipeline.data.sources.readers import Given, list_images
+from pipeline.data.sources.tables import read_labels
 from pipeline.errors import UsageError
 from pipeline.inference.image_model import Unreadable, require_readable
 from pipeline.inference.prediction_files import as_coco, as_csv, as_json, findings

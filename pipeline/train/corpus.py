@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from pipeline.config import Config, DataConfig
 from pipeline.data.content import Hasher
+from pipeline.data.image_set import read_image_file
 from pipeline.data.images.value_range import ValueRange, parse_value_range
-from pipeline.data.labelled_dataset import LabelledDataset
 from pipeline.data.shards.batches import Corpus, Mixture, parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, Split
 from pipeline.data.shards.read import FileKey, Subset
 from pipeline.data.shards.read import file_key as file_key
-from pipeline.data.sources.files import read_image_file, read_in_order
+from pipeline.data.sources.files import read_in_order
+from pipeline.data.sources.labelled import LabelledDataset
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from pipeline.model.objectives import objective_class
@@ -101,7 +102,7 @@ def file_keys(files: Sequence[Location]) -> list[FileKey]:
 
 def scored_files(root: Location, hasher: Hasher) -> set[FileKey]:
     """Returns the keys of a labelled dataset's validation images."""
-    return set(file_keys([image.file for image in LabelledDataset.read(root, hasher).val]))
+    return set(file_keys(LabelledDataset.read(root, hasher).val.files()))
 
 
 def _captioned_subset(dataset: DatasetFolder, split: Split, given: ValueRange | None) -> Subset:
