@@ -4,7 +4,7 @@ import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 from pipeline.config import Architecture, Config, ModelConfig
 from pipeline.errors import UsageError
@@ -24,8 +24,7 @@ from pipeline.model.formats.timm import (
     fits_timm,
     write_timm_folder,
 )
-from pipeline.runs.folder import RunFolder
-from pipeline.runtime.arguments import EXPORT_FORMATS, EXPORT_PARTS, choice
+from pipeline.runs.run import Run
 from pipeline.tasks.stored_classifier import CLASSIFIER_TASKS, load_classifier
 from pipeline.tracking.client import is_tracking_off
 
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 _RESNET_WRITERS = {"torchvision": write_for_torchvision, "detectron2": write_for_detectron2}
 _WRITTEN_LAST = {"timm": "config.json", "mlflow": "MLmodel"}
 """The formats that are folders, with the file without which such a folder does not load."""
-_IMAGE_SIZES = range(32, 2049)
 
 
 def export(
@@ -50,8 +48,6 @@ def export(
 
     `architecture` chooses the architecture of `random` and `imagenet`.
     """
-    file_format = choice("format", file_format, EXPORT_FORMATS)
-    part = part and choice("part", part, EXPORT_PARTS)
     if file_format == "onnx":
         require_onnx()
     if path.endswith("/") and file_format not in _WRITTEN_LAST:
@@ -68,25 +64,21 @@ def export(
     card = render_card(model, history, file_format, out.name)
     card_file = out / CARD if file_format in _WRITTEN_LAST else out.parent / f"{out.name}.md"
 
-    if file_format in _RESNET_WRITERS:
-        _warn_of_lost_value_range(source.label, backbone_of(model), out)
+    with tempfile.TemporaryDirectory() as scratch:
+        staged = Path(scratch) / "export"
+        staged.mkdir()
+        if file_format in _RESNET_WRITERS:
+            _warn_of_lost_value_range(source.label, backbone_of(model), out)
+            details = _RESNET_WRITERS[file_format](backbone_of(model), staged, out)
+        elif file_format == "onnx":
+            details = {"difference": write_onnx(model, staged / out.name, card)}
+        elif file_format == "timm":
+            write_timm_folder(model, staged, history.licence)
+            details = {"difference": check_timm_folder(model, staged)}
+        else:
+            details = _write_for_mlflow(model, staged, card, source, storage)
         with access_errors(out, "write"):
-            details = _RESNET_WRITERS[file_format](backbone_of(model), out)
-            card_file.write_bytes(card.encode())
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            staged = Path(scratch) / "export"
-            staged.mkdir()
-            if file_format == "onnx":
-                details = {"difference": write_onnx(model, staged / out.name, card)}
-            elif file_format == "timm":
-                write_timm_folder(model, staged, history.licence)
-                details = {"difference": check_timm_folder(model, staged)}
-            else:
-                details = _write_for_mlflow(model, staged, card, source, storage)
-            last = _WRITTEN_LAST.get(file_format, out.name)
-            with access_errors(out, "write"):
-                _copy_out(staged, last, card, card_file)
+            _copy_out(staged, _WRITTEN_LAST.get(file_format, out.name), card, card_file)
     return {
         "backbone": source.label,
         "architecture": source.architecture,
@@ -103,10 +95,7 @@ def _find(
     name: str, architecture: str | None, file_format: str, storage: Location
 ) -> BackboneSource:
     """Returns the named backbone, as a torchvision ResNet if the format needs one."""
-    model = ModelConfig()
-    if architecture:
-        architecture = choice("architecture", architecture, get_args(Architecture))
-        model = ModelConfig(backbone=cast(Architecture, architecture))
+    model = ModelConfig(backbone=cast(Architecture, architecture or ModelConfig.backbone))
     found = find_backbone(name, storage, Config(model=model))
     if not (source := as_resnet(found) if file_format in _RESNET_WRITERS else found):
         raise UsageError(
@@ -155,11 +144,6 @@ def _set_image_size(backbone: Backbone, size: int, file_format: str) -> None:
     """Makes the backbone declare this image size. Raises UsageError if it cannot take it."""
     if file_format in _RESNET_WRITERS:
         raise UsageError(f"The {file_format} format has no image size. Leave out --image-size.")
-    if not isinstance(size, int) or size not in _IMAGE_SIZES:
-        raise UsageError(
-            f"--image-size is {size!r}. Give a whole number from {_IMAGE_SIZES[0]} to "
-            f"{_IMAGE_SIZES[-1]}."
-        )
     require_image_size(backbone.spec, size, "--image-size")
     backbone.spec = replace(backbone.spec, image_size=size)
 
@@ -198,7 +182,7 @@ def _require_safe_target(
     if any(is_same_place(out, each) for each in _places_of(source)):
         raise UsageError(f"{out} is the backbone itself. Export it to another place.")
     if is_same_place(out.parent.parent, storage / "runs") and out.is_file():
-        run = RunFolder(storage, out.parent.name)
+        run = Run(storage, out.parent.name)
         if out.name in (run.backbone.name, run.model.name):
             raise UsageError(f'{out} belongs to the run "{run.name}". Export to another place.')
     if file_format not in _WRITTEN_LAST:

@@ -23,7 +23,7 @@ from pipeline.model.formats.exported import (
 )
 from pipeline.recipes.keys import IMPORT, identity_settings
 from pipeline.report.document import clean_text
-from pipeline.runs.folder import Result, RunFolder, RunRecord, all_runs
+from pipeline.runs.run import Result, Run, RunRecord
 from pipeline.task_table import TRANSFER_TASKS
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """What a card shows of one run. `RunFolder` has removed its secrets."""
+    """What a card shows of one run. `Run` has removed its secrets."""
 
     name: str
     record: RunRecord
@@ -82,11 +82,11 @@ def history_of(source: BackboneSource, storage: Location) -> History:
     runs = [own]
     with access_errors(storage, "read the storage"):
         while name := runs[-1].record.about.get("backbone_run"):
-            earlier = _finished(RunFolder(storage, name))
+            earlier = _finished(Run(storage, name))
             if not (earlier and runs[-1].started_from(name, earlier.record)):
                 break
             runs.append(earlier)
-        others = filter(None, map(_finished, all_runs(storage)))
+        others = filter(None, map(_finished, Run.all(storage)))
         transfers = [
             other
             for other in others
@@ -144,7 +144,7 @@ def card_format(file: Location) -> str | None:
         return None
 
 
-def _finished(run: RunFolder) -> FinishedRun | None:
+def _finished(run: Run) -> FinishedRun | None:
     """Returns a finished run, or None. A run that cannot be read is left out with a warning."""
     try:
         record, result = run.record(), run.result()

@@ -1,7 +1,11 @@
-"""Writes a ResNet's weights for torchvision or for detectron2."""
+"""Writes a ResNet's weights for torchvision or for detectron2.
+
+Each writer fills a local `folder` with the files that are to lie at and beside `out`.
+"""
 
 import io
 import pickle
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,16 +20,16 @@ from pipeline.model.formats.native import save_backbone
 from pipeline.recipes.keys import nest
 
 
-def write_for_torchvision(backbone: Backbone, out: Location) -> dict[str, Any]:
+def write_for_torchvision(backbone: Backbone, folder: Path, out: Location) -> dict[str, Any]:
     """Writes the state dict, as safetensors or as a torch file. Returns no extra result fields."""
     if out.name.endswith(".safetensors"):
-        save_backbone(backbone.state_dict(), backbone.spec, out)
+        save_backbone(backbone.state_dict(), backbone.spec, Location.parse(folder) / out.name)
     else:
-        out.write_bytes(_torch_bytes(backbone.state_dict()))
+        (folder / out.name).write_bytes(_torch_bytes(backbone.state_dict()))
     return {}
 
 
-def write_for_detectron2(backbone: Backbone, out: Location) -> dict[str, Any]:
+def write_for_detectron2(backbone: Backbone, folder: Path, out: Location) -> dict[str, Any]:
     """Writes the weights and the config lines that they need, and returns those lines.
 
     detectron2 picks its reader by the file's suffix.
@@ -37,16 +41,16 @@ def write_for_detectron2(backbone: Backbone, out: Location) -> dict[str, Any]:
     header = {"__author__": f"virtex-pipeline {__version__}", "matching_heuristics": True}
     if out.name.endswith(".pkl"):
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        out.write_bytes(pickle.dumps({"model": arrays, **header}, protocol=4))
+        (folder / out.name).write_bytes(pickle.dumps({"model": arrays, **header}, protocol=4))
     else:
-        out.write_bytes(_torch_bytes({"model": tensors, **header}))
+        (folder / out.name).write_bytes(_torch_bytes({"model": tensors, **header}))
 
     settings = {"VERSION": 2, "MODEL.WEIGHTS": str(out), **backbone_settings(backbone.architecture)}
     lines = yaml.dump(nest(settings), Dumper=_InlineListDumper, sort_keys=False, allow_unicode=True)
     # The suffix is added to the whole name, because
     # `mask_rcnn.yaml` beside `mask_rcnn.pkl` may be the user's.
     beside = out.parent / f"{out.name}.yaml"
-    beside.write_bytes(lines.encode())
+    (folder / beside.name).write_bytes(lines.encode())
     return {"config": str(beside), "config_lines": lines}
 
 

@@ -20,7 +20,6 @@ from PIL import Image
 
 import pipeline
 from pipeline.config import DataConfig
-from pipeline.data.images.augment import centre_view, stack_views
 from pipeline.data.images.decoding import decode
 from pipeline.data.scenes.drawing import scene
 from pipeline.io.storage import Location
@@ -54,13 +53,9 @@ def photograph():
 def ours(model, *files, size=None):
     """What our own evaluation gives."""
     backbone = model.backbone if isinstance(model, Classifier) else model
-    data = DataConfig(
-        image_size=size or backbone.spec.image_size, eval_crop=backbone.spec.crop or 1
-    )
-    views = [
-        centre_view(decode(file, backbone.value_range), data, model is backbone) for file in files
-    ]
-    images = backbone.normalise(stack_views(views))
+    steps = replace(backbone.preprocessing, image_size=size or backbone.spec.image_size)
+    pixels = torch.from_numpy(np.stack([steps.pixels(file) for file in files]))
+    images = backbone.normalise({"pixels": pixels})
     return (model(images) if isinstance(model, Classifier) else model.pooled(images)).numpy()
 
 
