@@ -7,13 +7,13 @@ written. A tokenizer's file records which rule it follows. A Hugging Face tokeni
 from __future__ import annotations
 
 import io
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from pipeline.data.hugging_face_pieces import HuggingFacePieces
 from pipeline.errors import UsageError
 
 UNKNOWN, SOS, EOS, MASK = range(4)
@@ -33,6 +33,7 @@ _LONGEST_TRAINING_CAPTION = 2000
 # What the unknown token decodes to in a tokenizer that keeps text. This marks the rule in the
 # file without using up a token. Other files have SentencePiece's default, U+2047.
 _KEPT_TEXT_UNKNOWN = "\ufffd"
+_ADDED_UNKNOWN = "<virtex-unknown>"
 
 
 def normalise(caption: str) -> str:
@@ -82,7 +83,7 @@ class Tokenizer:
         """model: a serialised SentencePiece model, or the content of a `tokenizer.json`."""
         self.model, self.is_hugging_face = model, model.startswith(b"{")
         if self.is_hugging_face:
-            self._pieces = HuggingFacePieces(model, first_id=SPECIAL_TOKENS, unknown_id=UNKNOWN)
+            self._pieces = _HuggingFacePieces(model)
             self.keeps_text = self._pieces.keeps_text
             return
         import sentencepiece  # slow to import, and sharding does not need it
@@ -156,3 +157,79 @@ def _training_error(error: RuntimeError, corpus: list[str], vocab_size: int) -> 
         f"No tokenizer can be trained on the captions: {why}. Give the images captions with "
         "words, and shard them under another --name."
     )
+
+
+class _HuggingFacePieces:
+    """A `tokenizer.json` with the methods of a SentencePiece model, and with our token ids.
+
+    Its ordinary tokens follow our special ones, in their own order. Its own special tokens,
+    padding, truncation and BPE dropout are not used. A special token's name in a caption is text
+    like any other.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        import tokenizers
+
+        stored = json.loads(content) | {"padding": None, "truncation": None, "post_processor": None}
+        unknown = _ensure_unknown_token(stored["model"])
+        if stored["model"].get("dropout"):  # it draws from a generator that cannot be seeded
+            stored["model"]["dropout"] = None
+        self._inner = inner = tokenizers.Tokenizer.from_str(json.dumps(stored))
+        inner.encode_special_tokens = True
+        if inner.decoder is None and (decoder := _implied_decoder(inner)):
+            inner.decoder = decoder
+
+        special = {n for n, token in inner.get_added_tokens_decoder().items() if token.special}
+        self._theirs = sorted(
+            {*inner.get_vocab().values()} - special - {inner.token_to_id(unknown)}
+        )
+        self._ours = {theirs: ours for ours, theirs in enumerate(self._theirs, SPECIAL_TOKENS)}
+
+        normalised = inner.normalizer.normalize_str("É") if inner.normalizer else "É"
+        self.keeps_text = "É" in unicodedata.normalize("NFC", normalised)
+        """True if its normaliser keeps case and accents."""
+
+    def __len__(self) -> int:
+        return SPECIAL_TOKENS + len(self._theirs)
+
+    def encode(self, text: str) -> list[int]:
+        """Returns our ids of a text's tokens."""
+        ids = self._inner.encode(text, add_special_tokens=False).ids
+        return [self._ours.get(each, UNKNOWN) for each in ids]
+
+    def decode(self, tokens: list[int]) -> str:
+        """Returns the text of our ids, without the special tokens."""
+        ids = [self._theirs[each - SPECIAL_TOKENS] for each in tokens if each >= SPECIAL_TOKENS]
+        return str(self._inner.decode(ids))
+
+
+def _ensure_unknown_token(model: dict[str, Any]) -> str:
+    """Returns the name of the model's unknown token, after adding one if it has none.
+
+    Without one, BPE would silently drop the characters that it lacks, and the others would raise.
+    """
+    vocabulary = model["vocab"]
+    if isinstance(vocabulary, list):  # Unigram: a name and a score for each token
+        if model.get("unk_id") is None:
+            model["unk_id"] = len(vocabulary)
+            vocabulary.append([_ADDED_UNKNOWN, 0.0])
+        return str(vocabulary[model["unk_id"]][0])
+    if model.get("unk_token") not in vocabulary:
+        model["unk_token"] = _ADDED_UNKNOWN
+        vocabulary[_ADDED_UNKNOWN] = max(vocabulary.values()) + 1
+    return str(model["unk_token"])
+
+
+def _implied_decoder(tokenizer: Any) -> Any:
+    """Returns the decoder that joins a tokenizer's pieces, for one that was saved without any."""
+    from tokenizers import decoders, models
+
+    splitting = repr(tokenizer.pre_tokenizer)
+    if "ByteLevel" in splitting:
+        return decoders.ByteLevel()
+    if "Metaspace" in splitting:
+        return decoders.Metaspace()
+    if isinstance(tokenizer.model, models.WordPiece):
+        return decoders.WordPiece(tokenizer.model.continuing_subword_prefix)
+    suffix = getattr(tokenizer.model, "end_of_word_suffix", None)
+    return decoders.BPEDecoder(suffix) if suffix else None
