@@ -29,7 +29,7 @@ from pipeline.model.formats.native import save_backbone
 from pipeline.runs.lease import lease
 from pipeline.runs.needs import write_needs
 from pipeline.runs.run import Run
-from pipeline.runtime.compute import Compute, LocalCompute
+from pipeline.runtime.compute import Compute
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ def embed_dataset(
         ]
         if done := len(subset.parts) - len(missing):
             log.info("Resuming: %d of %d shards are embedded.", done, len(subset.parts))
-        if missing and isinstance(compute, LocalCompute):
+        if missing and compute.place(config).local:
             with progress_bar("Embedding", _images_in(missing)) as advance:
                 job.write_parts(embedder, missing, advance)
         elif missing:

@@ -24,7 +24,6 @@ from pipeline.errors import UsageError
 from pipeline.inference import embedding_files
 from pipeline.inference.embedder import Embedder
 from pipeline.io.storage import Location
-from pipeline.model.backbone import ResNet
 from pipeline.tasks.features import extract_features, load_own_share
 from pipeline.train.world import World
 from tests.support.authors import import_random
@@ -312,9 +311,10 @@ def test_a_label_does_not_depend_on_the_other_images(store, photos, run):
 
 
 def test_a_captioner_does_not_favour_the_common_label(store, photos, monkeypatch):
-    compute, image = ResNet.grid_and_pooled, photos / "red-0.png"
+    kind = type(pipeline.load_backbone("plain", store.storage))
+    compute, image = kind.grid_and_pooled, photos / "red-0.png"
     monkeypatch.setattr(  # a backbone that sees nothing
-        ResNet, "grid_and_pooled", lambda *given: tuple(map(torch.zeros_like, compute(*given)))
+        kind, "grid_and_pooled", lambda *given: tuple(map(torch.zeros_like, compute(*given)))
     )
     found = (api.search("plain", text, image, storage=store.storage) for text in COLOURS)
     assert np.ptp([each["matches"][0]["score"] for each in found]) > 0.5

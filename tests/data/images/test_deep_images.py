@@ -148,8 +148,8 @@ def test_one_range_keeps_a_dark_image_darker_than_a_bright_one():
 @pytest.fixture
 def logged(monkeypatch):
     messages = []
-    for module in ("images", "value_range"):
-        warning = f"pipeline.data.{module}.log.warning"
+    for module in ("decoding", "value_range"):
+        warning = f"pipeline.data.images.{module}.log.warning"
         monkeypatch.setattr(warning, lambda text, *values: messages.append(text % values))
     images._warn_of_blank_image.cache_clear()
     return messages
