@@ -2,7 +2,7 @@
 
 python -m benchmarks.probe_agreement BACKBONE ... --data ROOT --size 112 --noise 0 0.1 0.2
 
-ROOT is a VOCdevkit, or has class folders, whose classes are then scored one by one as VOC's are.
+ROOT is what `probe.data` takes. The classes of class folders are scored one by one, as VOC's are.
 Noise on the weights gives more backbones, some of them as close as two checkpoints of a run.
 """
 
@@ -14,32 +14,17 @@ import torch
 from scipy.stats import spearmanr
 
 from pipeline.config import Config, DataConfig, ProbeConfig
-from pipeline.data.sources import voc
-from pipeline.data.sources.labelled import class_folder_splits
+from pipeline.data.content import Hasher
 from pipeline.io.storage import Location, storage_root
 from pipeline.model.backbone import Backbone
+from pipeline.model.backbone_settings import configured_preprocessing
 from pipeline.model.backbone_sources import find_backbone
 from pipeline.pretrain.bootstrap import Score
-from pipeline.pretrain.probe import voc_score
+from pipeline.pretrain.probes import labelled_score, open_probe
 from pipeline.tasks import svm
-from pipeline.tasks.base import DatasetSummary
 from pipeline.tasks.features import features_on_device, load_own_share
-from pipeline.tasks.voc07 import VocLabels
 from pipeline.train.device import choose_precision
 from pipeline.train.world import World
-
-
-def read_labels(root: Location) -> VocLabels:
-    """Returns VOC's trainval and test splits, or class folders in that form."""
-    if voc.find_year(root, 2007):
-        return VocLabels.read(root)
-    listings = [split.read() for split in class_folder_splits(root)]
-    samples = [(listing, sample) for listing in listings for sample in listing.samples()]
-    names = np.array([sample.categories[0] for _, sample in samples])
-    labels = np.where(names[:, None] == np.unique(names), svm.POSITIVE, svm.NEGATIVE)
-    fitted = len(listings[0].samples())
-    files = [listing.images / sample.source for listing, sample in samples]
-    return VocLabels(DatasetSummary("", fitted, len(files) - fitted), (), files, labels)
 
 
 @torch.no_grad()
@@ -76,11 +61,13 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=112)
     parser.add_argument("--noise", type=float, nargs="+", default=[0.0])
     args, world = parser.parse_args(), World.single_process()
-    data, config = (
-        read_labels(Location.parse(args.data)),
-        Config(data=DataConfig(image_size=args.size)),
-    )
-    batches, scores = list(load_own_share(data.files, config, world)), []
+    config = Config(data=DataConfig(image_size=args.size))
+    data, scores = open_probe(Location.parse(args.data), Hasher()), []
+    labels, fitted = data.labels, len(data.images.train)
+    if labels.ndim == 1:
+        labels = np.where(labels[:, None] == np.unique(labels), svm.POSITIVE, svm.NEGATIVE)
+    files = [*data.images.train, *data.images.val]
+    batches = list(load_own_share(files, config, world, configured_preprocessing(config)))
     print("| Backbone | Noise | SVMs | probe.fast |\n" + "| --- " * 4 + "|")
     for name in args.backbones:
         weights = find_backbone(name, storage_root(), config).load()
@@ -89,7 +76,9 @@ def main() -> None:
             choose_precision("auto", world.device).place(backbone)
             features = features_on_device(backbone, batches, config, world)
             plain, fast = (
-                voc_score(data, features, Config(probe=ProbeConfig(fast=each)), world)
+                labelled_score(
+                    features, labels, fitted, Config(probe=ProbeConfig(fast=each)), world
+                )
                 for each in (False, True)
             )
             scores.append((plain, fast))

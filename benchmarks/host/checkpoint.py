@@ -19,7 +19,7 @@ from pipeline.config import Config, ModelConfig
 from pipeline.io.storage import Location
 from pipeline.model.objectives import objective_class
 from pipeline.model.objectives.base import Vocabulary
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.train.checkpoints import Checkpoint, RunWriter
 from pipeline.train.step import TrainStep
 from pipeline.train.task import Task
@@ -53,7 +53,7 @@ def compare(tensors: dict[str, Tensor], storage: Location, rounds: int) -> Row:
 
     The first round is a run's first checkpoint, which has no memory to reuse.
     """
-    writer = RunWriter(RunFolder(storage, "now"), logged=0, keep=1)
+    writer = RunWriter(Run(storage, "now"), logged=0, keep=1)
     stalls: dict[str, list[Stall]] = {"before": [], "now": []}
     with ThreadPoolExecutor(1) as thread:
 

@@ -17,7 +17,7 @@ exchange between ranks is not counted. The images, captions and features are gen
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-import sklearn.linear_model  # noqa: F401 (so that no timing includes the import)
+import sklearn.svm  # noqa: F401 (so that no timing includes the import)
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -36,28 +36,25 @@ from benchmarks.speed.photos import ORIGINAL, make_datasets
 from benchmarks.speed.timing import spread
 from pipeline.config import AdaptConfig, Config
 from pipeline.data.content import Hasher, ImageFiles
-from pipeline.data.images.augment import centre_view
+from pipeline.data.images.preprocessing import Preprocessing
+from pipeline.data.shards.batches import Corpus
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.mixture import Corpus
-from pipeline.data.shards.reader import Reader
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.read import Reader, Subset
 from pipeline.data.tokenizer import EOS
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone, BackboneSpec
+from pipeline.model.backbone_settings import configured_preprocessing
 from pipeline.model.objectives.base import Vocabulary
 from pipeline.model.objectives.bicaptioning import ForwardCaptioning
-from pipeline.pretrain import probe
+from pipeline.pretrain import probes
 from pipeline.pretrain.comparison import Baseline
-from pipeline.pretrain.previews import previews
-from pipeline.pretrain.sample import Sample
-from pipeline.pretrain.validation import Validation
+from pipeline.pretrain.sample import CorpusSample
+from pipeline.pretrain.validation import Validation, previews
 from pipeline.pretrain.vocabulary import train_tokenizer
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.tasks import svm
-from pipeline.tasks.base import DatasetSummary
-from pipeline.tasks.voc07 import VocLabels
 from pipeline.train.task import Evaluation, Task
 from pipeline.train.world import MAX_LOADER_WORKERS, World
 
@@ -74,7 +71,7 @@ RUNS = {
 BEFORE = {"adapt": (500, 2), "web": (2000, 1)}
 """The interval and the minimum number of evaluations that each recipe would inherit."""
 VAL_IMAGES, VOC_IMAGES, VOC_CLASSES, FOLDER_CLASSES = 5000, (2501, 2510), 20, 100
-FOLDER_RATIO = sum(probe.MOST_FOLDER_IMAGES) / sum(probe.MOST_FAST_IMAGES)
+FOLDER_RATIO = sum(probes.MOST_LABELLED_IMAGES) / sum(probes.MOST_FAST_IMAGES)
 """Without `probe.fast`, loading and features take this many times as long. That is not timed."""
 NO_DATA, VOC, FOLDERS = "no probe.data", "VOC07", "class folders"
 
@@ -135,10 +132,10 @@ def _share(
     total = count(config.train.eval_every) * (validation + seconds["previews"])
     total += 2 * has_start * seconds["caption probe"]
     if data != NO_DATA:
-        probes = count(config.probe.every) + has_start * (2 if old else 1)
+        probed = count(config.probe.every) + has_start * (2 if old else 1)
         images = FOLDER_RATIO if old and data == FOLDERS else 1
-        total += images * (seconds[f"{data}: loading"] + probes * seconds[f"{data}: features"])
-        total += probes * seconds[f"{data}: fit{side}"]
+        total += images * (seconds[f"{data}: loading"] + probed * seconds[f"{data}: features"])
+        total += probed * seconds[f"{data}: fit{side}"]
     return 100 * total / (RUN_SECONDS + total)
 
 
@@ -152,7 +149,7 @@ class _Bench:
         photos = Subset.of(dataset, dataset.splits()["train"])
         copies = VAL_IMAGES // self.shrink // len(photos)
         self.val = replace(photos, parts=copies * photos.parts)
-        self.run = RunFolder(storage, "run")
+        self.run = Run(storage, "run")
 
         # The head has the depth of web's. It is so narrow that only its launches take time.
         settings = {"model.width": 64, "model.depth": 6, "model.backbone": "timm:test_resnet"}
@@ -166,21 +163,24 @@ class _Bench:
         self.model = _WaitingObjective(self.config, vocabulary, channels).eval()
 
         reader, began = Reader(photos, self.config.data), time.process_time()
-        crops = [centre_view(reader[n].image, self.config.data) for n in range(len(photos))]
+        steps = configured_preprocessing(self.config)
+        crops = [steps.centre_crop(reader[n].image) for n in range(len(photos))]
         self.decode_seconds = (time.process_time() - began) / len(crops)
-        self.crop = Image.fromarray(crops[0].pixels)
+        self.crop = Image.fromarray(crops[0])
         self.probes = {
             VOC: self._voc_probe(options.scratch, channels),
-            FOLDERS: self._folder_probe(options.scratch, channels, probe.MOST_FAST_IMAGES),
+            FOLDERS: self._folder_probe(options.scratch, channels, probes.MOST_FAST_IMAGES),
         }
-        self.large_probe = self._folder_probe(options.scratch, channels, probe.MOST_FOLDER_IMAGES)
+        self.large_probe = self._folder_probe(
+            options.scratch, channels, probes.MOST_LABELLED_IMAGES
+        )
         self.caption_features = _features(np.zeros((2 * len(self.val), 1)), channels)
 
     def _time_unlabelled_probes(self, world: World) -> float:
         """Returns the seconds of the caption and cluster probes, with half of their set-up."""
         config = replace(self.config, adapt=AdaptConfig())
         backbone, began = self.model.backbone, time.perf_counter()
-        sample = Sample.of(Corpus(self.val, self.val), config)
+        sample = CorpusSample.of(Corpus(self.val, self.val), config)
         extract = partial(sample.features, backbone, config, world)
         baseline = Baseline(backbone, sample, extract, None, config, world)
         preparing, features = time.perf_counter() - began, self.caption_features[: len(sample)]
@@ -209,9 +209,9 @@ class _Bench:
                 seconds[name] = _timed(validation.metrics)[0]
             seconds["caption probe"] = self._time_unlabelled_probes(world)
             for name, (data, _) in self.probes.items():
-                load = partial(probe.LabelledProbe, data, config, world)
+                load = partial(probes.LabelledProbe, data, config, world)
                 seconds[f"{name}: loading"], loaded = _timed(load)
-                extract = partial(loaded.features, model.backbone, config, world)
+                extract = partial(loaded.features, model.backbone)
                 seconds[f"{name}: features"] = _timed(extract)[0]
         if gpus == 1:  # rank 0 fits alone
             self._fits = self._time_fits(world)
@@ -221,16 +221,19 @@ class _Bench:
         """Returns the seconds to fit and score each probe. Of the SVMs it times one class."""
         config, (voc, features) = self.config, self.probes[VOC]
         edge = len(voc.images.train)
-        one_class = features[:edge].numpy(), self.voc_labels[:edge, :1]
-        slow = replace(config, probe=replace(config.probe, fast=False))
-        (folders, folder_features), (large, large_features) = self.probes[FOLDERS], self.large_probe
+        one_class = features[:edge].numpy(), voc.labels[:edge, :1]
+
+        def fit(data: probes.ProbeData, features: Tensor) -> object:
+            fitted = len(data.images.train)
+            return probes.labelled_score(features, data.labels, fitted, config, world)
+
         fits: dict[str, Callable[[], object]] = {
             f"{VOC}: one class's SVMs": partial(svm.fit_svms, one_class, config.svm, world),
-            f"{VOC}: fit": partial(voc.score, features, config, world),
-            f"{FOLDERS}: fit before": partial(large.score, large_features, slow, world),
-            f"{FOLDERS}: fit": partial(folders.score, folder_features, config, world),
+            f"{VOC}: fit": partial(fit, voc, features),
+            f"{FOLDERS}: fit before": partial(fit, *self.large_probe),
+            f"{FOLDERS}: fit": partial(fit, *self.probes[FOLDERS]),
         }
-        return {name: _timed(fit)[0] for name, fit in fits.items()}
+        return {name: _timed(each)[0] for name, each in fits.items()}
 
     def _svm_seconds(self, gpus: int) -> float:
         """Returns the time of all classes' SVMs, if each core of the workers fits one at a time."""
@@ -245,53 +248,45 @@ class _Bench:
             time.sleep(self.decode_seconds)
             return self.crop
 
-        with ExitStack() as undo:
-            for module in ("pipeline.data.shards.reader", "pipeline.tasks.features"):
-                undo.enter_context(patch(f"{module}.decode", decode))
+        with patch.object(Preprocessing, "decode", decode):
             yield
 
-    def _voc_probe(self, scratch: Path, channels: int) -> tuple[probe.ProbeData, Tensor]:
+    def _voc_probe(self, scratch: Path, channels: int) -> tuple[probes.ProbeData, Tensor]:
         """Returns a probe of the size of VOC07's trainval, and features for it."""
         sizes = [count // self.shrink for count in VOC_IMAGES]
         present = np.random.default_rng(0).random((sum(sizes), VOC_CLASSES)) < 0.075
-        self.voc_labels = np.where(present, svm.POSITIVE, svm.NEGATIVE)
-        labels = VocLabels(DatasetSummary("", sizes[0], sizes[1]), (), [], self.voc_labels)
-        score = partial(probe.voc_score, labels)
-        return self._probe_data(scratch, sizes, score), _features(present, channels)
+        labels = np.where(present, svm.POSITIVE, svm.NEGATIVE)
+        return self._probe_data(scratch, sizes, labels), _features(present, channels)
 
     def _folder_probe(
         self, scratch: Path, channels: int, images: tuple[int, int]
-    ) -> tuple[probe.ProbeData, Tensor]:
+    ) -> tuple[probes.ProbeData, Tensor]:
         """Returns a probe on class folders with so many images, and features for it."""
         sizes = [count // self.shrink for count in images]
         labels = np.arange(sum(sizes)) % FOLDER_CLASSES
-        names = list(map(str, labels))
-        score = partial(probe.folder_score, names[: sizes[0]], names[sizes[0] :])
         features = _features(np.eye(FOLDER_CLASSES)[labels], channels)
-        return self._probe_data(scratch, sizes, score), features
+        return self._probe_data(scratch, sizes, labels), features
 
-    def _probe_data(self, scratch: Path, sizes: list[int], score: Any) -> probe.ProbeData:
+    def _probe_data(self, scratch: Path, sizes: list[int], labels: np.ndarray) -> probes.ProbeData:
         """Returns a probe whose images are all one small file, as decoding is a wait."""
         root = Location.parse(scratch)
         if not (file := root / "probe.jpg").is_file():
             file.write_bytes(b"image")
         images = ImageFiles.read(root, [file] * sizes[0], [file] * sizes[1], Hasher(root))
-        return probe.ProbeData(root, "", "probe", images, score)
+        return probes.ProbeData("", images, labels)
 
 
 @contextmanager
 def _ridge_as_a_wait() -> Iterator[None]:
     """Makes each ridge regression wait and return random predictions, within the block."""
 
-    def predict(fitted: Tensor, targets: np.ndarray, scored: Tensor, penalty: float) -> np.ndarray:
+    def predict(fitted: Tensor, targets: Tensor, scored: Tensor, penalty: float) -> np.ndarray:
         (images, channels), outputs = fitted.shape, targets.shape[1]
         products = images * channels + (images + channels + len(scored)) * outputs + channels**2 / 3
         time.sleep(RIDGE_SECONDS + 2 * channels * products / RIDGE_FLOPS)
         return np.random.default_rng(0).random((len(scored), outputs))
 
-    with ExitStack() as undo:
-        for module in ("probe", "caption_probe"):
-            undo.enter_context(patch(f"pipeline.pretrain.{module}.ridge_predictions", predict))
+    with patch.object(probes, "ridge_predictions", predict):
         yield
 
 

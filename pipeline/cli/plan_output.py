@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipeline.errors import count_with_noun
-from pipeline.manage.disk.listing import format_bytes
+from pipeline.manage.disk.removal import format_bytes
 
 _PARTS = {"start_up": "start-up"}
 

@@ -20,10 +20,9 @@ from pipeline.inspection.statistics import describe_captions, describe_overlap, 
 from pipeline.io.storage import Location, access_errors, is_plain_name
 from pipeline.model.backbone_settings import declared_spec, with_backbone
 from pipeline.model.objectives import objective_class
-from pipeline.pretrain.given_tokenizer import find_tokenizer
-from pipeline.pretrain.vocabulary import train_tokenizer
+from pipeline.pretrain.datasets import find_captions
+from pipeline.pretrain.vocabulary import find_tokenizer, train_tokenizer
 from pipeline.pretrain.warm_start import WarmStart, find_warm_start
-from pipeline.tasks.datasets import find_captions
 from pipeline.train.corpus import open_corpus, other_mixture_datasets, splits_used
 
 LIMITS = Limits()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.model import ridge as solver
+from pipeline.model.ridge import relative_penalty, ridge
 
 CAPTION_DIMENSIONS = 128
 CAPTION_WEIGHT = 2.0
@@ -25,11 +25,6 @@ TARGET_WEIGHT = 2.0
 def centred(rows: Tensor, fitted: int | None = None) -> Tensor:
     """Returns the rows at length 1, after subtracting the mean of the first `fitted`, or of all."""
     return F.normalize(rows - rows[:fitted].mean(0))
-
-
-def ridge(inputs: Tensor, outputs: Tensor, penalty: float) -> Tensor:
-    """Returns the matrix that maps inputs to outputs. `penalty` is a share of the mean variance."""
-    return solver.ridge(inputs, outputs, solver.relative_penalty(inputs, penalty))
 
 
 def visible_directions(features: Tensor, words: Tensor) -> Tensor:
@@ -73,9 +68,7 @@ class Alignment(nn.Module):
             self.whitening = nn.Buffer(_whitening(noise, 0.1))
             self.features = nn.Buffer(F.normalize(start @ self.whitening))
         targets, captions = self._smoothed(pooled, words)
-        self.to_features = nn.Buffer(
-            solver.ridge(captions, targets, solver.relative_penalty(captions, 0.1))
-        )
+        self.to_features = nn.Buffer(ridge(captions, targets, relative_penalty(captions, 0.1)))
         self.candidates = nn.Buffer(F.normalize(captions @ self.to_features))
 
     def forward(self, pooled: Tensor, start: Tensor, words: Tensor) -> Tensor:
@@ -116,6 +109,6 @@ def _mean_of(rows: Tensor, positions: Tensor) -> Tensor:
 def _whitening(rows: Tensor, penalty: float) -> Tensor:
     """Returns the symmetric matrix that gives the rows about equal variance in every direction."""
     gram = rows.T @ rows
-    gram.diagonal().add_(solver.relative_penalty(rows, penalty))
+    gram.diagonal().add_(relative_penalty(rows, penalty))
     variances, directions = torch.linalg.eigh(gram)
     return directions * variances.rsqrt() @ directions.T

@@ -48,6 +48,12 @@ def configured_preprocessing(config: Config) -> Preprocessing:
     return declared_spec(config.model).preprocessing.with_settings(config.data)
 
 
+def with_preprocessing(config: Config, steps: Preprocessing) -> Config:
+    """Returns the config whose `configured_preprocessing` has this size, crop and value range."""
+    data = replace(config.data, image_size=steps.image_size, eval_crop=steps.crop)
+    return replace(config, data=replace(data, value_range=steps.value_range or ()))
+
+
 def with_backbone(config: Config, spec: BackboneSpec) -> Config:
     """Returns the config with this backbone, and with its values for the settings left `auto`."""
     model = replace(

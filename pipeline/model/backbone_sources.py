@@ -135,6 +135,11 @@ def about_backbone(source: BackboneSource) -> dict[str, Any]:
     }
 
 
+def about_preprocessing(steps: Preprocessing) -> dict[str, Any]:
+    """Returns what a run records of its preprocessing, beyond what its settings say."""
+    return {"value_range": list(steps.value_range)} if steps.value_range else {}
+
+
 def published_licence(label: str) -> str | None:
     """Returns the licence that timm declares for the weights with this `BackboneSource.label`."""
     if found := re.fullmatch(rf"(?:{TIMM}|imagenet \(timm/)([^)]+)\)?", label):

@@ -36,13 +36,16 @@ def load_run_backbone(run: Run) -> Backbone:
     return finished_backbone(run).load().module().eval()
 
 
-def load_run_model(run: Run) -> TrainedModel:
-    """Returns a finished pretraining or imported run's model. Warns if it is of an early step."""
+def load_run_model(run: Run, *, warn: bool = True) -> TrainedModel:
+    """Returns a finished pretraining or imported run's model.
+
+    With `warn`, it says so if the model is not that of the run's last step.
+    """
     require_run_model(run)
     model, config = load_model(run.model)
     spec = model.backbone.spec
     model.backbone.spec = spec.with_preprocessing(validated_preprocessing(run, spec))
-    if note := run.early_model_message():
+    if warn and (note := run.early_model_message()):
         log.warning(note)
     return TrainedModel(model, config, Tokenizer(run.tokenizer.read_bytes()))
 

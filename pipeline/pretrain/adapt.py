@@ -6,18 +6,24 @@ from dataclasses import replace
 
 from pipeline.config import Config
 from pipeline.data.content import Hasher
-from pipeline.data.sources.recognise import open_caption_source
+from pipeline.data.shards.read import file_key
+from pipeline.data.sources.readers import open_images
 from pipeline.errors import UsageError, count_with_noun
 from pipeline.io.storage import Location, require_writable
 from pipeline.model.backbone_settings import with_backbone
 from pipeline.model.backbone_sources import find_backbone
-from pipeline.pretrain.command import pretrain
-from pipeline.pretrain.warm_start import find_warm_start
-from pipeline.runs.folder import Result, named_run
+from pipeline.pretrain.command import (
+    plan_pretraining,
+    run_pretraining,
+    shard_after_checks,
+)
+from pipeline.pretrain.datasets import CaptionDataset, find_captions
+from pipeline.pretrain.inputs import find_inputs
+from pipeline.runs.locate import locate_plan
+from pipeline.runs.run import Result, Run
 from pipeline.runtime.compute import Compute
 from pipeline.tasks.command import transfer
-from pipeline.tasks.datasets import dataset_for
-from pipeline.train.corpus import file_key, open_corpus, scored_files
+from pipeline.train.corpus import open_corpus, scored_files
 
 log = logging.getLogger(__name__)
 
@@ -42,25 +48,25 @@ def adapt(
             "`virtex adapt` takes its data from SOURCE. For data.dataset, datasets.captions or "
             "init.continue_run, use `virtex pretrain --recipe adapt`."
         )
-    # A bad name, source, backbone or labelled dataset is refused before the sharding.
-    if name:
-        named_run(storage, name)
+    # Every input is checked before the sharding, which may take hours.
+    named = Run.named(storage, name) if name else None
     require_writable(storage)
-    hasher, sources = Hasher(storage, compute), open_caption_source(list(paths), images)
-    start, _ = find_warm_start(config, storage)
+    hasher, sources = Hasher(storage, compute), open_images(paths, "captions", images=images)
+    inputs, config = find_inputs(config, storage, hasher)
     scored = scored_files(labels, hasher) if labels else set()
+    captions = CaptionDataset.of(sources, hasher)
+    shard_after_checks(captions, inputs, compute)
 
-    captions = dataset_for(sources, storage, hasher)
-    captions.shard(compute)
-    data = replace(config.data, dataset=captions.dataset.name)
+    config = replace(config, data=replace(config.data, dataset=captions.dataset.name))
     if labels:
-        rows = open_corpus(captions.dataset, replace(config, data=data)).train.index_rows()
+        rows = open_corpus(captions.dataset, config).train.index_rows()
         if shared := sum(file_key(row) in scored for row in rows):
             left_out = count_with_noun(shared, "image")
             log.info("Training leaves out the %s that --labels is scored on.", left_out)
-            data = replace(data, exclude_val_of=labels.url)
-    result = pretrain(RECIPE, replace(config, data=data), storage, compute, name)
-    if not (labels and start):
+            config = replace(config, data=replace(config.data, exclude_val_of=labels.url))
+    plan = plan_pretraining(RECIPE, config, find_captions(config, storage, hasher), inputs)
+    result = run_pretraining(*locate_plan(plan, storage, named), compute)
+    if not (labels and (start := inputs.warm_start)):
         return result
 
     ours = find_backbone(result["name"], storage, config)

@@ -4,9 +4,12 @@ The frozen layers run once for each image. Their output is cached if the images 
 and it fits `adapt.cache_gb`. Otherwise the starting and the trained backbone share it in each step.
 """
 
+from __future__ import annotations
+
 import logging
-from collections.abc import Mapping
-from contextlib import closing, nullcontext
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,28 +20,90 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles
-from pipeline.data.images.augment import View, centre_view, stack_views
+from pipeline.data.images.augment import View, stack_views
+from pipeline.data.images.dead_leaves import dead_leaves
 from pipeline.data.images.training_views import Augmented, sample_generator, training_views
 from pipeline.data.seeds import generator
-from pipeline.data.shards.reader import DecodedSample
-from pipeline.data.shards.training_reader import TrainingReader
+from pipeline.data.shards.batches import TrainingReader
+from pipeline.data.shards.read import DecodedSample
 from pipeline.errors import UsageError
-from pipeline.io.progress import progress_bar
+from pipeline.inference.map_images import image_batches, map_images
+from pipeline.io.storage import Location
 from pipeline.model.alignment import Alignment
 from pipeline.model.backbone import Backbone
+from pipeline.model.backbone_settings import (
+    configured_preprocessing,
+)
 from pipeline.model.frozen_layers import Split, split_alike, thinned_tokens
-from pipeline.pretrain.anchors import IMAGES_PER_ANCHOR, Anchors
-from pipeline.pretrain.sample import CentreCrops, Sample, batch_images, count_words
-from pipeline.tasks.features import join_shares, require_unchanged
+from pipeline.pretrain.sample import CorpusSample, batch_images, centre_crops, count_words
+from pipeline.tasks.features import (
+    join_shares,
+    require_unchanged,
+)
 from pipeline.train.device import choose_precision, without_tf32
-from pipeline.train.loader import Batch, load_batches, to_device
+from pipeline.train.loader import Batch
 from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
+IMAGES_PER_ANCHOR = 4
+"""A micro-batch has one anchor for so many of its training images."""
+USES = 2.5
+"""There are enough generated anchors for a run to use each about so often."""
+MOST_ANCHORS = 4000
+"""Of each kind."""
+MOST_BYTES = 1e9
+"""Of each kind, at the output of the frozen layers."""
 DISTILL_SCALE = 2.0
 """The anchors' weight beside the alignment loss, for each unit of `model.distill`."""
 _NO_VIEW = View(np.zeros(0))
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """The images whose features should stay as they are: generated ones, and then the user's."""
+
+    generated: int
+    kept: ImageFiles | None
+    files: Sequence[Location]
+    """Those of the `kept` images that fit into memory."""
+
+    @staticmethod
+    def of(kept: ImageFiles | None, steps: int, image_bytes: int, config: Config) -> Anchors:
+        """Returns the anchors for a run of so many steps."""
+        most = max(1, min(MOST_ANCHORS, int(MOST_BYTES // image_bytes)))
+        draws = steps * config.train.batch_size / IMAGES_PER_ANCHOR
+        return Anchors(min(most, math.ceil(draws / USES)), kept, kept.train[:most] if kept else [])
+
+    def __len__(self) -> int:
+        return self.generated + len(self.files)
+
+    def batches(self, config: Config, world: World) -> Iterator[Batch]:
+        """Yields this rank's share of the anchors, at the run's image size."""
+        steps = configured_preprocessing(config)
+        if self.kept:
+            steps = steps.fitted_to_spans(self.kept.survey.spans, self.kept.root)
+
+        def load(anchor: int | Location) -> np.ndarray:
+            if isinstance(anchor, int):
+                return np.asarray(dead_leaves(anchor, steps.image_size))
+            return steps.pixels(anchor.read_bytes())
+
+        anchors: list[int | Location] = [*range(self.generated), *self.files]
+        return image_batches(
+            anchors,
+            load,
+            batch_images(config),
+            world,
+            workers=config.data.loader_workers,
+            progress="Reading the anchors",
+        )
+
+    def draw(self, random: np.random.Generator) -> int:
+        """Returns a random anchor's position. The user's images get half of the draws."""
+        if self.files and random.random() < 0.5:
+            return self.generated + int(random.integers(len(self.files)))
+        return int(random.integers(self.generated))
 
 
 @dataclass(frozen=True)
@@ -48,7 +113,8 @@ class Encoded:
     hidden: Tensor
     """The frozen layers' output; empty if it is not cached."""
     pooled: Tensor
-    samples: list[DecodedSample[None]] = field(default_factory=list)
+    samples: dict[int, DecodedSample[None]] = field(default_factory=dict)
+    """The captions and labels of stored images, by position."""
 
 
 class Adaptation:
@@ -59,7 +125,7 @@ class Adaptation:
         backbone: Backbone,
         teacher: Backbone,
         reader: TrainingReader,
-        sample: Sample,
+        sample: CorpusSample,
         kept: ImageFiles | None,
         steps: int,
         config: Config,
@@ -68,6 +134,7 @@ class Adaptation:
         """Runs the starting backbone, `teacher`, over the images. Every rank calls this."""
         self.reader, self.sample, self.config, self.world = reader, sample, config, world
         self.precision = choose_precision(config.train.precision, world.device)
+        self.preprocessing = configured_preprocessing(config)
         image_bytes = self._split(backbone, teacher)
 
         train = [each.subset for each in reader.readers]
@@ -81,11 +148,11 @@ class Adaptation:
                 "than adapt.cache_gb.",
                 needed / 1e9,
             )
-        self.of_sample = self.of_train = self._encode(
-            CentreCrops(sample.subsets, config), len(sample), "your images", self.caches
-        )
+        crops = centre_crops(sample.subsets, config, world, progress="Reading your images")
+        self.of_sample = self.of_train = self._encode(crops, len(sample), keep_hidden=self.caches)
         if self.caches and not is_whole:
-            self.of_train = self._encode(CentreCrops(train, config), images, "all images", True)
+            crops = centre_crops(train, config, world, progress="Reading all images")
+            self.of_train = self._encode(crops, images)
         if not self.of_sample.pooled.isfinite().all():
             raise UsageError(
                 "The starting backbone's features are not finite. Give another init.backbone or, "
@@ -94,7 +161,7 @@ class Adaptation:
         self.anchors = None
         if config.model.distill:
             self.anchors = Anchors.of(kept, steps, image_bytes, config)
-            self.of_anchors = self._encode(self.anchors, self.anchors.images, "the anchors", True)
+            self.of_anchors = self._encode(self.anchors.batches(config, world), len(self.anchors))
             self.anchor_mean = self.of_anchors.pooled.mean(0).to(world.device)
             if kept:
                 require_unchanged(kept, world)
@@ -162,17 +229,19 @@ class Adaptation:
         """Returns the sample's unit features for the starting backbone."""
         return F.normalize(self.of_sample.pooled).to(self.world.device)
 
-    @torch.no_grad()
     def sample_features(self) -> Tensor:
         """Returns the sample's unit features for the trained backbone. Every rank calls this."""
         config, world, backbone = self.config, self.world, self.student.backbone
         if not self.caches:
             return self.sample.features(backbone, config, world)
+
+        def pool(batch: Batch) -> Tensor:
+            return self.student.rest(batch["hidden"], config.data.image_size)[1].float()
+
+        shares = world.batches_of(len(self.sample), batch_images(config))
+        batches = ({"hidden": self.of_sample.hidden[rows.start : rows.stop]} for rows in shares)
         own = [torch.zeros(0, backbone.pooled_channels, device=world.device)]
-        for rows in world.batches_of(len(self.sample), batch_images(config)):
-            hidden = self.of_sample.hidden[rows.start : rows.stop].to(world.device)
-            with self.precision.autocast():
-                own.append(self.student.rest(hidden, config.data.image_size)[1].float())
+        own += (pooled for _, pooled in map_images(pool, batches, world, config.train.precision))
         return F.normalize(join_shares(torch.cat(own), world))
 
     def _split(self, backbone: Backbone, teacher: Backbone) -> int:
@@ -208,35 +277,33 @@ class Adaptation:
         data, seed = self.config.data, self.config.train.seed
         if data.augments:
             return training_views(self.reader, step, slots, data, seed)
+        crop = self.preprocessing.centre_crop
         return [
-            (sample.with_image(centre_view(sample.image, data)), sample_generator(seed, pick))
+            (sample.with_image(View(crop(sample.image))), sample_generator(seed, pick))
             for pick, sample in self.reader.samples(step, slots)
         ]
 
-    def _encode(
-        self, batches: CentreCrops | Anchors, images: int, what: str, keep_hidden: bool
-    ) -> Encoded:
-        """Runs the starting backbone over the batches. The ranks take turns, and all get all."""
-        world, found, done = self.world, None, 0
-        own = range(world.rank, len(batches), world.size)
-        loaded = load_batches(batches.batch, own, world, self.config.data.loader_workers)
-        shown = progress_bar(f"Reading {what}", images) if world.is_rank_zero else nullcontext(int)
-        with shown as advance, closing(loaded):
-            for _ in range(0, len(batches), world.size):
-                part = None
-                if batch := next(loaded, None):
-                    with self.precision.autocast():
-                        hidden, pooled = self._run_teacher(to_device(batch, world.device))
-                    hidden = hidden if keep_hidden else hidden.new_zeros(len(hidden), 0)
-                    part = Encoded(hidden.cpu(), pooled.cpu(), batch.get("samples", []))
-                for each in filter(None, world.gather(part)):
-                    found = found or Encoded(
-                        _rows_like(each.hidden, images), _rows_like(each.pooled, images)
-                    )
-                    rows = slice(done, done := done + len(each.pooled))
-                    found.hidden[rows], found.pooled[rows] = each.hidden, each.pooled
-                    found.samples.extend(each.samples)
-                    advance(len(each.pooled))
+    def _encode(self, batches: Iterator[Batch], images: int, keep_hidden: bool = True) -> Encoded:
+        """Runs the starting backbone over this rank's batches, and returns what all ranks found.
+
+        The ranks exchange one batch at a time, so that the result is in memory only once.
+        """
+
+        def own_parts() -> Iterator[tuple[list[int], Encoded]]:
+            outputs = map_images(self._run_teacher, batches, self.world, self.precision.name)
+            for batch, (hidden, pooled) in outputs:
+                hidden = hidden if keep_hidden else hidden.new_zeros(len(hidden), 0)
+                samples = dict(zip(batch["positions"], batch.get("samples", ()), strict=False))
+                yield batch["positions"], Encoded(hidden.cpu(), pooled.cpu(), samples)
+
+        found, own = None, own_parts()
+        while any(parts := self.world.gather(next(own, None))):
+            for rows, part in filter(None, parts):
+                found = found or Encoded(
+                    _rows_like(part.hidden, images), _rows_like(part.pooled, images)
+                )
+                found.hidden[rows], found.pooled[rows] = part.hidden, part.pooled
+                found.samples.update(part.samples)
         assert found
         return found
 

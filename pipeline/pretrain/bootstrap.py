@@ -52,6 +52,14 @@ def accuracy_score(right: np.ndarray) -> Score:
     return Score(100 * float(right.mean()), resampled.tolist())
 
 
+def mean_ap_score(predictions: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> Score:
+    """Returns the mean average precision. Each array is (images, classes)."""
+    images = len(predictions)
+    weights = np.concatenate([np.ones((1, images), np.float32), resample_counts(images)])
+    value, *resampled = weighted_mean_ap(predictions, positive, negative, weights).tolist()
+    return Score(value, resampled)
+
+
 def weighted_mean_ap(
     predictions: np.ndarray, positive: np.ndarray, negative: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Compares a trained backbone with the weights that its run started from, and picks the better."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +9,10 @@ from torch import Tensor
 
 from pipeline.config import Config
 from pipeline.model.backbone import Backbone
+from pipeline.model.formats.external import Tensors
 from pipeline.pretrain.bootstrap import NO_SCORE, Score
-from pipeline.pretrain.caption_probe import CaptionProbe
-from pipeline.pretrain.cluster_probe import ClusterProbe
-from pipeline.pretrain.probe import LabelledProbe
-from pipeline.pretrain.sample import Sample
+from pipeline.pretrain.probes import CaptionProbe, ClusterProbe, LabelledProbe
+from pipeline.pretrain.sample import CorpusSample
 from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
@@ -32,28 +29,35 @@ class Baseline:
     def __init__(
         self,
         backbone: Backbone,
-        sample: Sample,
+        sample: CorpusSample,
         extract: Callable[[], Tensor],
         labelled: LabelledProbe | None,
         config: Config,
         world: World,
+        to_beat: Tensors | None = None,
     ) -> None:
-        """`extract` returns the sample's unit features, for the backbone's weights at that time."""
+        """`extract` returns the sample's unit features, for the backbone's weights at that time.
+
+        `to_beat` are the weights that count as the start, if they are not the backbone's own.
+        """
         self.backbone, self.sample, self.extract = backbone, sample, extract
         self.labelled, self.config, self.world = labelled, config, world
-        self.weights = _copy_of_weights(backbone)
+        own = _copy_of_weights(backbone)
+        self.weights = {name: to_beat[name].to(own[name]) for name in own} if to_beat else own
         self.caption_probe = CaptionProbe.of(sample)
         self._cluster_probe: ClusterProbe | None = None
 
     def score_start(self, features: Tensor | None = None) -> None:
         """Scores the starting backbone. `features` are the sample's, if they are known."""
-        self.backbone.eval()
+        own = _copy_of_weights(self.backbone.eval())
+        self.backbone.load_state_dict(self.weights)
         self.start_features = self.extract() if features is None else features
         self.scores = self._measure(self.start_features, 0)
+        self.backbone.load_state_dict(own)
         for name, score in self.scores.items() if self.world.is_rank_zero else ():
             log.info("Before training, the %s is %.1f.", name.replace("_", " "), score.value)
 
-    def choose(self, step: int) -> tuple[Comparison, Tensor]:
+    def choose(self, step: int) -> tuple["Comparison", Tensor]:
         """Gives the backbone, which has this step's weights, those that the run returns.
 
         With `probe.keep_start` they are the first of `adapt.strengths` that beats the start, or
@@ -90,11 +94,11 @@ class Baseline:
         """Returns the backbone's score on each probe. `step` is None for an average."""
         scores = self.score_features(features)
         if probe := self.labelled:
-            scores[probe.metric] = probe.measure(self.backbone, step, self.config, self.world)
+            scores[probe.metric] = probe.measure(self.backbone, step)
         return scores
 
 
-def _copy_of_weights(backbone: Backbone) -> dict[str, Tensor]:
+def _copy_of_weights(backbone: Backbone) -> Tensors:
     """Returns a copy of the backbone's tensors."""
     return {name: tensor.clone() for name, tensor in backbone.state_dict().items()}
 

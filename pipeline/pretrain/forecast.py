@@ -1,32 +1,34 @@
 """Predicts a pretraining run's time, memory and storage on its workers, for `--plan`."""
 
+from __future__ import annotations
+
 import math
+import os
 import resource
 import sys
 import tempfile
 import time
+import uuid
 from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from pipeline.config import Config
-from pipeline.data.order import micro_batches
-from pipeline.data.tokenizer import Tokenizer
 from pipeline.io.storage import Location
-from pipeline.io.write_speed import seconds_to_write
 from pipeline.model.formats.native import save_backbone, save_model
 from pipeline.model.text_encoder import TextEncoder
-from pipeline.pretrain.assembly import Assembly, WorkerInputs, assemble
-from pipeline.pretrain.evaluation_times import time_evaluations
-from pipeline.pretrain.previews import expected_preview_bytes
-from pipeline.pretrain.search import store_search_head
-from pipeline.runs.folder import RunFolder
+from pipeline.pretrain.validation import CHUNK
+from pipeline.pretrain.worker import Worker, WorkerInputs
+from pipeline.runs.run import Run
 from pipeline.runtime.execution import worker_conditions
-from pipeline.train import auto_compile
+from pipeline.train.auto_compile import will_try_compiling
 from pipeline.train.checkpoints import Checkpoints, RunWriter
 from pipeline.train.device import cudnn_benchmark
 from pipeline.train.state import TrainState, make_checkpoint, resume
@@ -39,6 +41,11 @@ ROW_BYTES = 350
 """Of a row of `metrics.jsonl`."""
 SMALL_FILE_BYTES = 20_000
 """Of the config, the record, the result and the log together."""
+TEST_FILE_BYTES = 2**25
+SAMPLE_SECONDS = 0.7
+"""A sample of an evaluation's images grows until it takes this long, so fixed costs are small."""
+WARM_SECONDS = 10.0
+"""A first sample that takes longer than this is not mostly warm-up, so it is not repeated."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class _Schedule:
     """With a probe this is the most, because each new best score adds one."""
 
     @staticmethod
-    def of(left: range, config: Config) -> "_Schedule":
+    def of(left: range, config: Config) -> _Schedule:
         """Returns the schedule of a run whose last steps these are."""
         train, longest = config.train, max(1, left.stop // config.train.min_evaluations)
 
@@ -67,74 +74,43 @@ class _Schedule:
         return _Schedule(times(train.log_every), validations, probes, checkpoints)
 
 
-@dataclass(frozen=True)
-class _Writes:
-    """The sizes of the files that rank 0 stores, and how long that takes."""
+def forecast(inputs: WorkerInputs, encoder: TextEncoder | None, run: Run, world: World) -> Outcome:
+    """Sets the run up as it would start, and does each of its jobs once. Every rank runs this.
 
-    checkpoint_bytes: int
-    copy_seconds: float
-    """Training waits for this part of a checkpoint."""
-    upload_seconds: float
-    """Training goes on during this part."""
-    result_bytes: int
-    """Of the model and the backbone."""
-    result_seconds: float
-    preview_bytes: int
-
-
-def forecast(
-    inputs: WorkerInputs,
-    tokenizer: bytes,
-    encoder: TextEncoder | None,
-    run: RunFolder,
-    world: World,
-) -> Outcome:
-    """Sets the run up as it would start, and times each of its parts. Every rank runs this.
-
-    The run's folder is only read. The outcome's `step` is the one that the run would start from.
+    The run's folder is only read: its files go to a temporary one, where they are measured. The
+    outcome's `step` is the one that the run would start from.
     """
     config = inputs.config
     with worker_conditions(run, config, world), tempfile.TemporaryDirectory() as folder:
         if world.device.type == "cuda":
             torch.cuda.init()
             torch.cuda.reset_peak_memory_stats(world.device)
-        scratch = RunFolder(Location.parse(folder), run.name)
-        parts = assemble(inputs, Tokenizer(tokenizer), scratch, world)
-        train_step = TrainStep(parts.task, config.train, config.optim, world)
+        worker = Worker(inputs, Run(Location.parse(folder), run.name), world)
+        task, train_step = worker.task, TrainStep(worker.task, config.train, config.optim, world)
         state = resume(train_step, Checkpoints(run.checkpoints), world)
-        left = range(state.step, state.step if state.selection.exhausted else parts.task.steps)
+        left = range(state.step, state.step if state.selection.exhausted else task.steps)
+        schedule = _Schedule.of(left, config)
         world.gather(None)  # the slowest rank's set-up counts as start-up
         began = time.perf_counter()
         with cudnn_benchmark(), closing(train_step):
-            parts.task.model.train()
+            task.model.train()
             phases = [
-                (size, steps, time_steps(train_step, parts.task, steps, left.start, config, world))
+                (size, steps, time_steps(train_step, task, steps, left.start, config, world))
                 for size, steps in _steps_by_image_size(left, config).items()
             ]
-            evaluations = time_evaluations(parts, config, world)
-        search = {"search": _time_search(parts, encoder, scratch, world)} if encoder else {}
-        text_bytes = len(tokenizer) + sum(
-            scratch.location.files().get(f.name, 0)
-            for f in (scratch.text_encoder, scratch.search_head)
-        )
-        is_writer = world.is_rank_zero
-        writes = _time_writes(parts, train_step, scratch, run.storage) if is_writer else None
-        writes = world.broadcast(writes)
-        assert writes
-        memory = _peak_memory([timing for *_, timing in phases], world)
+            timings = [timing for *_, timing in phases]
+            stepping = sum(len(steps) * timing.seconds for _, steps, timing in phases)
+            seconds = {"steps": stepping + sum(each.warm_up_seconds for each in timings)}
+            seconds |= _time_evaluations(worker, schedule)
+        if encoder:
+            seconds["search"] = _time_search(worker, encoder)
+        waits, sizes = 0.0, {}
+        if world.is_rank_zero:
+            waits = _time_writes(worker, train_step, schedule, sum(seconds.values()), run.storage)
+            sizes = _storage(worker.run, run, schedule, inputs)
+        seconds["checkpoints"], sizes = world.broadcast((waits, sizes))
+        memory = _peak_memory(timings, world)
 
-    schedule = _Schedule.of(left, config)
-    stepping = sum(len(steps) * timing.seconds for _, steps, timing in phases)
-    scores_start = bool(parts.baseline)
-    seconds = {
-        "steps": stepping + sum(timing.warm_up_seconds for *_, timing in phases),
-        "validation": schedule.validations * evaluations.validation,
-        "probes": (schedule.probes + scores_start) * evaluations.probe
-        + (1 if parts.pretraining.adaptation else 2) * evaluations.unlabelled_probes,
-        "previews": schedule.validations * evaluations.preview,
-        **search,
-    }
-    seconds["checkpoints"] = _seconds_of_writes(writes, schedule, sum(seconds.values()))
     batch = config.train.batch_size
     details = {
         "steps_left": len(left),
@@ -144,13 +120,13 @@ def forecast(
             {"size": size, "steps": len(steps), "images_per_second": batch / timing.seconds}
             for size, steps, timing in phases
         ],
-        "loader_limited": any(timing.loader_limited for *_, timing in phases),
-        "will_try_compiling": _will_try_compiling(len(left), stepping, config, world),
+        "loader_limited": any(each.loader_limited for each in timings),
+        "will_try_compiling": will_try_compiling(len(left), stepping, config.train, world),
         "keeps_best": bool(config.probe.data),
         "may_stop_early": bool(config.probe.patience),
         "precision": train_step.precision.name,
         **memory,
-        **_storage(writes, schedule, text_bytes, config, run),
+        **sizes,
         "timing_seconds": time.perf_counter() - began,
     }
     return Outcome(state.step, {}, details)
@@ -166,79 +142,131 @@ def _steps_by_image_size(left: range, config: Config) -> dict[int, range]:
     return {size_at(steps[0]): steps for steps in (left[:change], left[change:]) if steps}
 
 
-def _time_search(parts: Assembly, encoder: TextEncoder, scratch: RunFolder, world: World) -> float:
-    """Stores the text encoder in `scratch`, and times fitting search heads to random features."""
-    seconds, sample = 0.0, parts.sample
-    if sample and world.is_rank_zero:
-        encoder.save(scratch.text_encoder)
-        shape = 2, len(sample), parts.pretraining.model.backbone.pooled_channels
-        trained, start = torch.randn(shape, device=world.device)
-        given = sample, trained, start if parts.baseline else None, parts.pretraining.config
-        seconds = seconds_of(partial(store_search_head, *given, scratch, world), world)
-    return world.broadcast(seconds)
+@torch.no_grad()
+def _time_evaluations(worker: Worker, schedule: _Schedule) -> dict[str, float]:
+    """Returns the seconds of all of the run's validations, probes and previews."""
+    config, world, backbone = worker.config, worker.world, worker.model.eval().backbone
+    probes = previews = 0.0
+    if probe := worker.probe:
+        once = _time_probe(
+            partial(probe.features, backbone), probe.score, len(probe.labels), worker
+        )
+        probes += (schedule.probes + bool(worker.baseline)) * once
+    if baseline := worker.baseline:
+        extract = partial(baseline.sample.features, backbone, config, world)
+        once = _time_probe(extract, baseline.score_features, len(baseline.sample), worker)
+        probes += (1 if worker.pretraining.adaptation else 2) * once
+    for preview in 2 * worker.previews:  # the first time loads a font
+        previews = schedule.validations * seconds_of(partial(preview.run, 0), world)
+    validation = worker.pretraining.validation
+    once = _scaled_seconds(
+        validation.metrics, CHUNK * world.size, len(validation.reader.subset), world
+    )
+    return {"validation": schedule.validations * once, "probes": probes, "previews": previews}
+
+
+def _time_probe(
+    extract: Callable[[int], Tensor], score: Callable[[Tensor], object], images: int, worker: Worker
+) -> float:
+    """Returns the time of a probe: its features by a sample, and its classifier at full size."""
+    world, samples = worker.world, list[Tensor]()
+    first = worker.config.train.device_batch_size * world.size
+    extracting = _scaled_seconds(lambda most: samples.append(extract(most)), first, images, world)
+    # The other images get copies of the sample's features, with as much noise as those differ.
+    sample = samples[-1][:images]
+    copies = sample[torch.arange(len(sample), images) % len(sample)]
+    copies += torch.randn_like(copies) * sample.std(0, correction=0)
+    return extracting + seconds_of(partial(score, torch.cat([sample, F.normalize(copies)])), world)
+
+
+def _scaled_seconds(run: Callable[[int], object], first: int, total: int, world: World) -> float:
+    """Returns the time that `run(total)` would take, from calls with fewer images."""
+
+    def timed(images: int) -> float:
+        return world.broadcast(seconds_of(partial(run, images), world))
+
+    images = min(first, total)
+    if (seconds := timed(images)) < WARM_SECONDS:
+        seconds = timed(images)
+    while seconds < SAMPLE_SECONDS and images < total:
+        images = min(4 * images, total)
+        seconds = timed(images)
+    return seconds * total / images
+
+
+def _time_search(worker: Worker, encoder: TextEncoder) -> float:
+    """Stores the text encoder, and times fitting the search heads to random features."""
+    world, channels = worker.world, worker.model.backbone.pooled_channels
+    if world.is_rank_zero:
+        encoder.save(worker.run.text_encoder)
+    trained, start = torch.randn(2, len(worker.sample or ()), channels, device=world.device)
+    fit = partial(worker.store_search_head, trained, start if worker.baseline else None)
+    return seconds_of(fit, world)
 
 
 def _time_writes(
-    parts: Assembly, train_step: TrainStep, scratch: RunFolder, storage: Location
-) -> _Writes:
-    """Writes a checkpoint, the model and the backbone to `scratch`, and times the storage too."""
-    pretraining, world = parts.pretraining, train_step.world
-    model, config = pretraining.model, pretraining.config
-    checkpoint = make_checkpoint(train_step, TrainState())
+    worker: Worker, train_step: TrainStep, schedule: _Schedule, training: float, storage: Location
+) -> float:
+    """Writes a checkpoint and the results. Returns how long the whole run would wait for those.
+
+    `training` is the time of everything else, during which checkpoints upload.
+    """
+    scratch, model, world = worker.run, worker.model, worker.world
+    per_byte, checkpoint = _seconds_per_byte(storage), make_checkpoint(train_step, TrainState())
     with closing(RunWriter(scratch, 0, 1)) as writer:
-        copying = seconds_of(lambda: writer.save(checkpoint, None), world)
-        writing = seconds_of(writer.wait, world)
-    checkpoint_bytes = sum(scratch.checkpoints.files().values())
-    scratch.checkpoints.delete_folder()
+        copy = seconds_of(lambda: writer.save(checkpoint, None), world)
+        upload = seconds_of(writer.wait, world) + per_byte * _size_of(scratch.checkpoints)
 
-    def save_result() -> None:
-        save_model(model, config.model, scratch.model)
-        save_backbone(model.backbone.state_dict(), model.backbone.spec, scratch.backbone)
-
-    saving = seconds_of(save_result, world)
-    result_bytes = scratch.model.size() + scratch.backbone.size()
-    upload = seconds_to_write(storage, checkpoint_bytes)
-    return _Writes(
-        checkpoint_bytes,
-        copying,
-        writing + upload,
-        result_bytes,
-        saving + upload * result_bytes / checkpoint_bytes,
-        expected_preview_bytes(pretraining.tokenizer, pretraining.val, config)
-        if parts.preview
-        else 0,
+    began = time.perf_counter()
+    save_model(model, worker.config.model, scratch.model)
+    save_backbone(model.backbone.state_dict(), model.backbone.spec, scratch.backbone)
+    results = (
+        time.perf_counter() - began + per_byte * (scratch.model.size() + scratch.backbone.size())
     )
+    if not (count := schedule.checkpoints):
+        return results
+    backlog = max(0.0, upload - training / count)  # one is in flight at a time
+    return count * copy + (count - 1) * backlog + upload + results
 
 
-def _seconds_of_writes(writes: _Writes, schedule: _Schedule, training: float) -> float:
-    """Returns how long the run waits for its checkpoints and its result to be stored."""
-    count = schedule.checkpoints
-    if not count:
-        return writes.result_seconds
-    backlog = max(0.0, writes.upload_seconds - training / count)  # one is in flight at a time
-    waits = count * writes.copy_seconds + (count - 1) * backlog + writes.upload_seconds
-    return waits + writes.result_seconds
+def _seconds_per_byte(storage: Location) -> float:
+    """Times a test file in the storage, and deletes it again."""
+    file, content = storage / f".write-check-{uuid.uuid4().hex}", os.urandom(TEST_FILE_BYTES)
+    try:
+        began = time.perf_counter()
+        file.write_bytes(content)
+        return (time.perf_counter() - began) / len(content)
+    finally:
+        file.delete()
 
 
-def _storage(
-    writes: _Writes, schedule: _Schedule, text_bytes: int, config: Config, run: RunFolder
-) -> dict[str, int]:
-    """Returns the size of the run's folder: now, at the end and at its largest."""
-    stored = run.location.files()
-    earlier = sum(size for name, size in stored.items() if not name.startswith("checkpoints/"))
-    others = (earlier or text_bytes + SMALL_FILE_BYTES) + schedule.rows * ROW_BYTES
-    others += schedule.validations * writes.preview_bytes
+def _storage(scratch: Run, run: Run, schedule: _Schedule, inputs: WorkerInputs) -> dict[str, int]:
+    """Returns the size of the run's folder: now, at the end and at its largest.
+
+    `scratch` has one checkpoint, one step's previews, and the files that a run writes only once.
+    """
+    checkpoint, pictures = _size_of(scratch.checkpoints), _size_of(scratch.pictures)
+    once = _size_of(scratch.location) - checkpoint - pictures
+    others = once + len(inputs.tokenizer) + SMALL_FILE_BYTES
+    others += _size_of(run.pictures) + schedule.validations * pictures
+    others += (len(run.rows()) + schedule.rows) * ROW_BYTES
     written = len(Checkpoints(run.checkpoints).steps()) + schedule.checkpoints
-    kept = config.train.keep_checkpoints + bool(config.probe.data)  # the best may be an older one
-    final = others + min(written, kept) * writes.checkpoint_bytes + writes.result_bytes
-    # The oldest checkpoint is deleted only once the new one is complete.
-    before_pruning = others + min(written, kept + 1) * writes.checkpoint_bytes
+    kept = inputs.config.train.keep_checkpoints + bool(inputs.probe)  # the best may be an older one
+    final = others + min(written, kept) * checkpoint
+    # The oldest checkpoint is deleted only once the new one is complete, and before the results.
+    results = scratch.model.size() + scratch.backbone.size()
+    before_pruning = others - results + min(written, kept + 1) * checkpoint
     return {
-        "stored_bytes": sum(stored.values()),
+        "stored_bytes": _size_of(run.location),
         "storage_bytes": final,
         "peak_storage_bytes": max(final, before_pruning),
-        "checkpoint_bytes": writes.checkpoint_bytes,
+        "checkpoint_bytes": checkpoint,
     }
+
+
+def _size_of(folder: Location) -> int:
+    """Returns the bytes of all files below a folder."""
+    return sum(folder.files().values())
 
 
 def _peak_memory(timings: list[StepTiming], world: World) -> dict[str, Any]:
@@ -255,16 +283,3 @@ def _peak_memory(timings: list[StepTiming], world: World) -> dict[str, Any]:
         "gpu_memory_bytes": used,
         "gpu_capacity_bytes": capacity,
     }
-
-
-def _will_try_compiling(steps: int, seconds: float, config: Config, world: World) -> bool:
-    """True if `train.compile=auto` would start its trial, for so many eager steps and seconds."""
-    train = config.train
-    passes = micro_batches(train.batch_size, train.device_batch_size, world.size, world.rank)
-    return (
-        train.compile == "auto"
-        and not train.compiles
-        and world.device.type in auto_compile.TRIAL_DEVICES
-        and steps * len(passes) >= auto_compile.MIN_PASSES
-        and seconds >= auto_compile.MIN_EAGER_SECONDS
-    )

@@ -1,136 +1,207 @@
-"""What pretraining's datasets add to a run's identity, and how their images are scaled."""
+"""Checks a pretraining run's settings, and finds what they name beside its dataset."""
 
+import heapq
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
-from pipeline.config import DataConfig
-from pipeline.data.content import Hasher, InputChangedError
-from pipeline.data.images.decoding import is_deep
-from pipeline.data.images.value_range import (
-    AS_IN_0_1,
-    Scaling,
-    ValueRange,
-    format_range,
-    parse_value_range,
-)
-from pipeline.data.shards.manifest import DatasetFolder, Split, SplitKey
-from pipeline.data.shards.mixture import Corpus, Mixture, parse_shares
-from pipeline.data.shards.scaling import first_files, range_for
-from pipeline.data.shards.subset import Subset
-from pipeline.data.shards.verification import existed_at
-from pipeline.errors import DamagedError, UsageError
+import torch
+
+from pipeline.config import Config, ModelConfig
+from pipeline.data.content import Hasher, ImageFiles
+from pipeline.data.images.decoding import dimensions
+from pipeline.data.sources.readers import list_images
+from pipeline.errors import UsageError
+from pipeline.inference.map_images import image_batches
 from pipeline.io.serialization import fingerprint
-from pipeline.runs.folder import RunRecord
-from pipeline.runs.legacy import Verdict
-from pipeline.train.corpus import other_mixture_datasets, splits_used, training_split
+from pipeline.io.storage import Location, access_errors
+from pipeline.model.backbone_settings import (
+    configured_preprocessing,
+    declared_spec,
+    require_image_size,
+    with_backbone,
+)
+from pipeline.model.objectives import objective_class
+from pipeline.model.objectives.base import Objective, TextualObjective
+from pipeline.model.objectives.bicaptioning import Bicaptioning
+from pipeline.model.objectives.custom import code_fingerprint, is_custom
+from pipeline.model.text_encoder import TextEncoderSource
+from pipeline.pretrain.adaptation import MOST_ANCHORS
+from pipeline.pretrain.probes import ProbeData, open_probe
+from pipeline.pretrain.vocabulary import GivenTokenizer, find_tokenizer, read_tokenizer
+from pipeline.pretrain.warm_start import WarmStart, find_warm_start
+from pipeline.runs.identity import start_inputs
+from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
-_ROLES = ("train", "val", "mixture", "value_range")
-"""The inputs of a run that describe its datasets."""
 
+@dataclass(frozen=True)
+class Inputs:
+    """What a pretraining run reads beside its dataset. Each is None if the run has none."""
 
-def data_inputs(
-    dataset: DatasetFolder, keys: Mapping[str, SplitKey], data: DataConfig, *, legacy: bool = False
-) -> dict[str, str]:
-    """Returns the fingerprints of the splits that a run reads. `keys` are the first dataset's.
+    probe: ProbeData | None
+    warm_start: WarmStart | None
+    tokenizer: GivenTokenizer | None
+    text_encoder: TextEncoderSource | None
+    kept: ImageFiles | None
+    """The images of `adapt.keep_images`."""
+    objective: str | None
+    """A fingerprint of the code of the user's own objective."""
 
-    With `legacy`, returns those that release 0.1.0 would have.
-    """
-    own = {role: keys[name] for role, name in splits_used(data, keys, dataset.name).items()}
-    mixed_in = [training_split(each, data).key for each in other_mixture_datasets(dataset, data)]
-    inputs = {role: key.identity if legacy else key.content for role, key in own.items()}
-    if mixed_in:
-        shares = [str(share) for share in parse_shares(data.dataset or "").values()]
-        others = [key.identity if legacy else key.content for key in mixed_in]
-        inputs["mixture"] = fingerprint([others, shares])
-    ranges = [key.value_range for key in (*own.values(), *mixed_in)]
-    if any(ranges) and not (legacy or data.value_range):
-        inputs["value_range"] = fingerprint(ranges)
-    return inputs
+    @property
+    def folders(self) -> list[Location]:
+        """The folders of images that the workers read where they lie."""
+        return [each.root for each in (self.probe and self.probe.images, self.kept) if each]
 
+    def fingerprints(self) -> dict[str, str]:
+        """Returns what these inputs add to the run's identity."""
+        start = self.warm_start
+        found = {
+            "probe": self.probe and self.probe.content,
+            "model" if start and start.run else "backbone": start and start.source.identity,
+            "tokenizer": self.tokenizer and self.tokenizer.identity,
+            "text_encoder": self.text_encoder and self.text_encoder.identity,
+            "keep_images": self.kept and fingerprint(self.kept.survey.digest),
+            "objective": self.objective,
+        }
+        own = {name: value for name, value in found.items() if isinstance(value, str)}
+        return own | start_inputs(start.source.run if start else None)
 
-def splits_read(dataset: DatasetFolder, data: DataConfig) -> list[tuple[DatasetFolder, Split]]:
-    """Returns each stored split that a run reads, with its dataset."""
-    splits = dataset.require_splits()
-    own = [(dataset, splits[name]) for name in splits_used(data, splits, dataset.name).values()]
-    return own + [(d, training_split(d, data)) for d in other_mixture_datasets(dataset, data)]
+    def require_usable(self) -> None:
+        """Raises UsageError for an input that the run would refuse only when it first reads it.
 
-
-def require_same_datasets(
-    dataset: DatasetFolder, data: DataConfig, planned: Mapping[str, str], *, legacy: bool = False
-) -> None:
-    """Raises InputChangedError if the stored datasets no longer give the `planned` inputs."""
-    data = data if "val" in planned else replace(data, val_split=None)  # one may have been added
-    now = None
-    with suppress(UsageError):  # a dataset or a split is gone
-        keys = {name: split.key for name, split in dataset.require_splits().items()}
-        now = data_inputs(dataset, keys, data, legacy=legacy)
-    if now != {role: planned[role] for role in _ROLES if role in planned}:
-        raise InputChangedError.of(f'Dataset "{data.dataset or dataset.name}"')
-
-
-def had_same_datasets(record: RunRecord, dataset: DatasetFolder, data: DataConfig) -> Verdict:
-    """Returns whether a run of release 0.1.0 read shards with the checksums of this request's."""
-    names = list(record.about.get("mixture") or [record.about["dataset"]])
-    theirs = replace(data, dataset=",".join(f"{name}:1" for name in names))
-    theirs = replace(
-        theirs, val_split=record.settings["data.val_split"] if "val" in record.inputs else None
-    )
-    try:
-        then = splits_read(DatasetFolder(dataset.storage, names[0]), theirs)
-    except UsageError:  # deleted since
-        return None
-    if not all(existed_at(folder, split, record.started) for folder, split in then):
-        return None
-    if not dataset.splits():  # theirs would have been taken if it had matched the source
-        return False
-    return [s.checksums for _, s in then] == [s.checksums for _, s in splits_read(dataset, data)]
-
-
-def has_deep_images(dataset: DatasetFolder, data: DataConfig, hasher: Hasher) -> bool:
-    """True if the first images of a split that the run reads include one of more than 8 bits."""
-
-    def look(subset: Subset) -> bool:
-        return any(map(is_deep, first_files(subset, data)))
-
-    with suppress(DamagedError, UsageError):  # a finished run does not need its dataset
-        return any(
-            hasher.cached(
-                "deep", partial(str, split.checksums), partial(look, Subset.of(folder, split))
+        This takes seconds, so it is for the time before a long wait.
+        """
+        if self.text_encoder:
+            self.text_encoder.load()
+        if self.kept:
+            list(
+                image_batches(
+                    self.kept.train,
+                    lambda file: dimensions(file.read_bytes()),
+                    MOST_ANCHORS,
+                    World(torch.device("cpu")),
+                    collate=lambda _: {},
+                )
             )
-            for folder, split in splits_read(dataset, data)
-        )
-    return False
 
 
-def scale_corpus(
-    corpus: Corpus, data: DataConfig, *, legacy: bool
-) -> tuple[Corpus, ValueRange | None]:
-    """Returns the corpus with a value range for each dataset, and the range for the backbone."""
-    mixture, given = (
-        Mixture.of(corpus.train),
-        parse_value_range(data.value_range, "data.value_range"),
-    )
-    first, *others = mixture.subsets
-    scalings: list[Scaling] = [AS_IN_0_1] * len(mixture.subsets)
-    if not legacy:
-        own = range_for(first, data, given) or range_for(corpus.val, data, given)
-        scalings = [own, *(range_for(subset, data, given) for subset in others)]
-    ranges = list(dict.fromkeys(each for each in scalings if isinstance(each, tuple)))
-    if len(ranges) > 1:
-        log.warning(
-            "The datasets have the value ranges %s. Each keeps its own, and the backbone records "
-            "the first. To use one for all, set data.value_range.",
-            " and ".join(map(format_range, ranges)),
+def find_inputs(config: Config, storage: Location, hasher: Hasher) -> tuple[Inputs, Config]:
+    """Returns a run's checked inputs, and the config with their absolute paths and their sizes."""
+    probe, config = _find_probe(config, hasher)
+    warm_start, config = find_warm_start(config, storage)
+    if not warm_start:
+        config = with_backbone(config, declared_spec(config.model))
+    _require_preprocessing(config)
+    config = _without_idle_settings(_with_checked_options(config))
+    tokenizer, config = _find_tokenizer(config, warm_start)
+    encoder, kept, config = _find_adaptation_inputs(config, hasher)
+    objective = config.model.objective
+    code = code_fingerprint(objective) if is_custom(objective) else None
+    return Inputs(probe, warm_start, tokenizer, encoder, kept, code), config
+
+
+def _find_probe(config: Config, hasher: Hasher) -> tuple[ProbeData | None, Config]:
+    """Returns the images of `probe.data`, and the config with their absolute path."""
+    if not config.probe.data:
+        if config.probe.patience:
+            raise UsageError("probe.patience needs a probe. Set probe.data too.")
+        return None, config
+    root = Location.parse(config.probe.data)
+    try:
+        probe = open_probe(root, hasher, fast=config.probe.fast)
+    except UsageError as error:
+        raise UsageError(f"probe.data must be a VOCdevkit, or labelled images. {error}") from error
+    return probe, replace(config, probe=replace(config.probe, data=str(root)))
+
+
+def _find_tokenizer(
+    config: Config, warm_start: WarmStart | None
+) -> tuple[GivenTokenizer | None, Config]:
+    """Returns the Hugging Face tokenizer of `data.tokenizer` or `init.run`, and a config to fit."""
+    given, name = find_tokenizer(config.data.tokenizer) if config.data.tokenizer else (None, None)
+    if warm_start and warm_start.run:
+        file = warm_start.run.tokenizer
+        own = read_tokenizer(file.read_bytes(), str(file)) if file.name.endswith(".json") else None
+        if given and not (own and own.identity == given.identity):
+            raise UsageError(
+                f'data.tokenizer is not the tokenizer that init.run "{warm_start.run.name}" was '
+                "trained with. Leave it out, or set init.backbone in place of init.run."
+            )
+        given = own
+    if not given:
+        return None, config
+    return given, replace(config, data=replace(config.data, tokenizer=name, vocab_size=given.size))
+
+
+def _find_adaptation_inputs(
+    config: Config, hasher: Hasher
+) -> tuple[TextEncoderSource | None, ImageFiles | None, Config]:
+    """Returns what the `adapt.` settings point at, and the config with their absolute paths."""
+    adapt, encoder, kept = config.adapt, None, None
+    if adapt.align and config.data.early_scale != 1:
+        raise UsageError("adapt.align trains at one image size. Set data.early_scale=1.")
+    if adapt.text_encoder:
+        encoder = TextEncoderSource.find(adapt.text_encoder)
+        adapt = replace(adapt, text_encoder=encoder.name)
+    if adapt.keep_images:
+        if not (adapt.align and config.model.distill):
+            raise UsageError(
+                "adapt.keep_images needs adapt.align and model.distill above 0. Use --recipe adapt."
+            )
+        kept = _open_kept_images(Location.parse(adapt.keep_images), hasher)
+        adapt = replace(adapt, keep_images=kept.root.url)
+    return encoder, kept, replace(config, adapt=adapt)
+
+
+def _open_kept_images(folder: Location, hasher: Hasher) -> ImageFiles:
+    """Returns the images of `adapt.keep_images`, or a fixed random sample of very many."""
+    with access_errors(folder, "read adapt.keep_images"):
+        found = list_images([folder.url]) if folder.is_folder() else []
+    if not found:
+        raise UsageError(
+            f"adapt.keep_images is {folder}, which is no folder of images. Check the path."
         )
-    elif ranges:
-        log.info("Images of more than 8 bits have the value range %s.", format_range(ranges[0]))
-    subsets = tuple(
-        replace(s, scaling=own) for s, own in zip(mixture.subsets, scalings, strict=True)
-    )
-    train = replace(mixture, subsets=subsets) if others else subsets[0]
-    return Corpus(train, replace(corpus.val, scaling=scalings[0])), next(iter(ranges), None)
+    chosen = heapq.nsmallest(MOST_ANCHORS, found, key=lambda sample: fingerprint(sample.source))
+    return ImageFiles.read(folder, [sample.file for sample in chosen], [], hasher)
+
+
+def _require_preprocessing(config: Config) -> None:
+    """Raises UsageError unless the backbone takes the run's preprocessing at both image sizes."""
+    configured_preprocessing(config)
+    spec, data = declared_spec(config.model), config.data
+    require_image_size(spec, data.image_size, "data.image_size")
+    early = f"data.image_size times data.early_scale={data.early_scale:g}; 1 turns that off"
+    require_image_size(spec, data.size_at(0), early)
+
+
+def _with_checked_options(config: Config) -> Config:
+    """Checks `model.options`, and drops them if the objective is a built-in one without any."""
+    model, objective = config.model, objective_class(config.model.objective)
+    if model.options and not (is_custom(model.objective) or objective.Options):
+        log.warning("model.options has no effect on %s.", model.objective)
+        return replace(config, model=replace(model, options={}))
+    objective.parse_options(model.options)
+    return config
+
+
+def _without_idle_settings(config: Config) -> Config:
+    """Resets, with a warning, the head's settings that a built-in objective does not read."""
+    model, objective = config.model, objective_class(config.model.objective)
+    has_pairs = objective.pairs is not Objective.pairs
+    if is_custom(model.objective):
+        if model.global_contrast and objective.contrasts and not has_pairs:
+            raise UsageError(
+                f"model.global_contrast needs {model.objective} to define pairs(), as docs/web.md "
+                "describes. Define it, or set model.global_contrast=false."
+            )
+        return config
+    is_read = {
+        "parallel_share": issubclass(objective, Bicaptioning),
+        "drop_visual_tokens": issubclass(objective, TextualObjective),
+        "global_contrast": has_pairs,
+    }
+    for key in (key for key, read in is_read.items() if getattr(config.model, key) and not read):
+        log.warning("model.%s has no effect on %s.", key, model.objective)
+        model = replace(model, **{key: getattr(ModelConfig, key)})
+    return replace(config, model=model)

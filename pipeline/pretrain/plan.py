@@ -7,20 +7,21 @@ from functools import partial
 from typing import Any
 
 from pipeline.config import Config
-from pipeline.data.shards.mixture import Mixture
+from pipeline.data.shards.batches import Mixture
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from pipeline.pretrain.command import (
     PretrainPlan,
     check_inputs,
     find_run,
+    shard_after_checks,
     shared_inputs,
     with_chosen_values,
 )
 from pipeline.pretrain.forecast import forecast
-from pipeline.runs.folder import Result, RunFolder
 from pipeline.runs.identity import finished_result
 from pipeline.runs.lease import is_lease_held
+from pipeline.runs.run import Result, Run
 from pipeline.runtime.compute import Compute, LocalCompute, Placement, ResizeError
 from pipeline.runtime.execution import describe_placement, format_workers
 from pipeline.runtime.sizing import warn_of_smaller_batch_norm
@@ -46,7 +47,7 @@ def estimate_pretraining(
     sharding, sharded = time.monotonic(), not captions.is_sharded()
     if sharded:
         log.info("Sharding the data first, to time the loader. The run will reuse these shards.")
-        captions.shard(compute)
+        shard_after_checks(captions, plan.inputs, compute)
     began += time.monotonic() - sharding
 
     plan = with_chosen_values(plan, run)
@@ -63,16 +64,15 @@ def estimate_pretraining(
 
 
 def _estimate(
-    plan: PretrainPlan, run: RunFolder, compute: Compute, placement: Placement, began: float
+    plan: PretrainPlan, run: Run, compute: Compute, placement: Placement, began: float
 ) -> Result:
     """Makes the run's last checks, and has its workers time it."""
-    inputs, tokenizer = check_inputs(plan, run, compute, placement)
+    inputs = check_inputs(plan, run, compute, placement)
     config, train = inputs.config, inputs.corpus.train
     log.info("Timing a few steps of %s on %s.", run.name, format_workers(placement))
     warn_of_smaller_batch_norm(config, placement)
-    encoder = plan.text_encoder.load() if plan.text_encoder else None
-    work = partial(forecast, inputs, tokenizer.model, encoder, run)
-    outcome = compute.train(work, placement, config)
+    encoder = plan.inputs.text_encoder.load() if plan.inputs.text_encoder else None
+    outcome = compute.train(partial(forecast, inputs, encoder, run), placement, config)
     details = dict(outcome.details)
     start_up = time.monotonic() - began - details.pop("timing_seconds")
     parts = {"start_up": start_up} | details.pop("seconds_by_part")
@@ -93,7 +93,7 @@ def _estimate(
     }
 
 
-def _finished(run: RunFolder, result: dict[str, Any]) -> Result:
+def _finished(run: Run, result: dict[str, Any]) -> Result:
     """Returns the plan of a run that has nothing left to do, with the speed that it had."""
     speeds = [row["images_per_second"] for row in run.rows()]
     size = sum(run.location.files().values())

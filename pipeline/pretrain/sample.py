@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.config import Config
-from pipeline.data.images.augment import centre_view, stack_views
-from pipeline.data.shards.mixture import Corpus, Mixture
-from pipeline.data.shards.reader import Reader
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.batches import Corpus, Mixture
+from pipeline.data.shards.read import DecodedSample, Reader, Subset
 from pipeline.data.words import words_in
+from pipeline.inference.map_images import image_batches, stack_pixels
 from pipeline.model.backbone import Backbone
-from pipeline.tasks.features import features_on_device
-from pipeline.train.loader import Batch, load_batches
+from pipeline.model.backbone_settings import (
+    configured_preprocessing,
+)
+from pipeline.tasks.features import (
+    features_on_device,
+)
+from pipeline.train.loader import Batch
 from pipeline.train.world import World
 
 MOST_IMAGES = 2000
@@ -33,7 +38,7 @@ MOST_BATCH_IMAGES = 64
 
 
 @dataclass(frozen=True)
-class Sample:
+class CorpusSample:
     """Training images to fit on, followed by validation images to score on."""
 
     subsets: tuple[Subset, ...]
@@ -41,7 +46,7 @@ class Sample:
     captions: list[list[str]]
 
     @staticmethod
-    def of(corpus: Corpus, config: Config) -> Sample:
+    def of(corpus: Corpus, config: Config) -> CorpusSample:
         """Returns the sample of a corpus. A small one is taken whole, in its own order."""
         mixture, adapt = Mixture.of(corpus.train), config.adapt
         most = MOST_ADAPTATION_IMAGES if adapt.align or adapt.text_encoder else MOST_IMAGES
@@ -51,7 +56,9 @@ class Sample:
             for subset, limit in zip((*mixture.subsets, corpus.val), limits, strict=True)
         )
         rows = (row for subset in subsets for row in subset.index_rows())
-        return Sample(subsets, [row["captions"][: config.data.captions_per_image] for row in rows])
+        return CorpusSample(
+            subsets, [row["captions"][: config.data.captions_per_image] for row in rows]
+        )
 
     def __len__(self) -> int:
         return len(self.captions)
@@ -78,36 +85,43 @@ class Sample:
 
         The backbone must be on the device, in eval mode.
         """
-        crops = CentreCrops(self.subsets, config, most)
-        own = world.share_of(len(crops))
-        batches = load_batches(crops.batch, own, world, config.data.loader_workers)
+        batches = centre_crops(self.subsets, config, world, most=most)
         return features_on_device(backbone, batches, config, world)
 
 
-class CentreCrops:
-    """The images of some subsets, in batches that do not depend on the number of workers."""
+def centre_crops(
+    subsets: Sequence[Subset],
+    config: Config,
+    world: World,
+    *,
+    most: int | None = None,
+    progress: str | None = None,
+) -> Iterator[Batch]:
+    """Yields this rank's share of the subsets' images, with their `samples` beside the `pixels`."""
+    readers, steps = (
+        [Reader(each, config.data) for each in subsets],
+        configured_preprocessing(config),
+    )
+    places = [(reader, n) for reader in readers for n in range(len(reader.subset))][:most]
 
-    def __init__(self, subsets: Sequence[Subset], config: Config, most: int | None = None) -> None:
-        self._data, size = config.data, batch_images(config)
-        self._batches = [
-            (reader, range(len(subset))[start : start + size])
-            for subset in subsets
-            for reader in [Reader(subset, config.data)]
-            for start in range(0, len(subset), size)
-        ][: most and math.ceil(most / size)]
+    def load(place: tuple[Reader, int]) -> DecodedSample[np.ndarray]:
+        sample = place[0][place[1]]
+        return sample.with_image(steps.centre_crop(sample.image))
 
-    def __len__(self) -> int:
-        return len(self._batches)
+    def collate(crops: list[DecodedSample[np.ndarray]]) -> Batch:
+        samples = [each.with_image(None) for each in crops]
+        return stack_pixels([each.image for each in crops]) | {"samples": samples}
 
-    def batch(self, number: int) -> Batch:
-        """Returns a batch's `pixels`, and its `samples` without their images."""
-        reader, positions = self._batches[number]
-        views = [
-            sample.with_image(centre_view(sample.image, self._data))
-            for sample in map(reader.__getitem__, positions)
-        ]
-        samples = [each.with_image(None) for each in views]
-        return stack_views([each.image for each in views]) | {"samples": samples}
+    return image_batches(
+        places,
+        load,
+        batch_images(config),
+        world,
+        workers=config.data.loader_workers,
+        threads=1,
+        collate=collate,
+        progress=progress,
+    )
 
 
 def batch_images(config: Config) -> int:

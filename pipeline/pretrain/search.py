@@ -7,8 +7,8 @@ from pipeline.config import Config
 from pipeline.data.seeds import generator, seed_for
 from pipeline.model.search_head import SearchHead, fit_search_head
 from pipeline.model.text_encoder import TextEncoder
-from pipeline.pretrain.sample import Sample
-from pipeline.runs.folder import RunFolder
+from pipeline.pretrain.sample import CorpusSample
+from pipeline.runs.run import Run
 from pipeline.train.device import choose_precision
 from pipeline.train.task import Metrics
 from pipeline.train.world import World
@@ -20,11 +20,11 @@ TOP = 10
 
 
 def store_search_head(
-    sample: Sample,
+    sample: CorpusSample,
     features: Tensor,
     start_features: Tensor | None,
     config: Config,
-    run: RunFolder,
+    run: Run,
     world: World,
 ) -> Metrics:
     """Stores the head for the sample's `features`. Returns its recall, and that of the start's."""
@@ -60,7 +60,7 @@ def recall(scores: Tensor) -> float:
     return 100 * float(((TOP - ahead) / tied.clamp_min(1)).clamp(0, 1).mean())
 
 
-def _training_pairs(sample: Sample) -> tuple[list[str], Tensor, int]:
+def _training_pairs(sample: CorpusSample) -> tuple[list[str], Tensor, int]:
     """Returns texts, the position of each one's image, and how many of the texts are captions.
 
     The others are single words, each with an image whose captions have it. They teach the head

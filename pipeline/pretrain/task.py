@@ -13,9 +13,8 @@ from pipeline.data.content import ImageFiles
 from pipeline.data.images.augment import stack_views
 from pipeline.data.images.training_views import draw_caption, training_views
 from pipeline.data.seeds import generator, seed_for
-from pipeline.data.shards.mixture import Corpus
-from pipeline.data.shards.reader import Reader
-from pipeline.data.shards.training_reader import TrainingReader
+from pipeline.data.shards.batches import Corpus, TrainingReader
+from pipeline.data.shards.read import Reader
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_settings import trained_spec
@@ -24,7 +23,7 @@ from pipeline.model.objectives.base import Example, Objective, TextualObjective,
 from pipeline.model.objectives.contrastive import global_batch_indices, global_contrast_inputs
 from pipeline.model.objectives.custom import is_custom
 from pipeline.pretrain.adaptation import Adaptation
-from pipeline.pretrain.sample import Sample
+from pipeline.pretrain.sample import CorpusSample
 from pipeline.pretrain.validation import Validation
 from pipeline.train.device import choose_precision
 from pipeline.train.loader import Batch
@@ -56,7 +55,7 @@ class Pretraining:
         choose_precision(self.config.train.precision, self.world.device).place(teacher)
         return teacher
 
-    def adapt(self, teacher: Backbone, sample: Sample, kept: ImageFiles | None) -> None:
+    def adapt(self, teacher: Backbone, sample: CorpusSample, kept: ImageFiles | None) -> None:
         """Adds the losses of `adapt.align`. The model must be on the device."""
         self.adaptation = Adaptation(
             self.model.backbone,

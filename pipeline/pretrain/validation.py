@@ -1,21 +1,30 @@
-"""Pretraining's validation: the loss, and whether a caption picks its own image out of ten."""
+"""What pretraining does with its validation images: it scores them, and captions a few."""
 
+import logging
 import math
+from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from pipeline.config import Config
-from pipeline.data.images.augment import centre_view, stack_views
 from pipeline.data.order import share
 from pipeline.data.seeds import generator
-from pipeline.data.shards.reader import Reader
+from pipeline.data.shards.read import Reader
 from pipeline.data.tokenizer import Tokenizer
+from pipeline.inference.attention import attention_picture
+from pipeline.inference.captioner import Captioner, DivergedError, Search
+from pipeline.inference.map_images import map_images, stack_pixels
+from pipeline.model.backbone_settings import configured_preprocessing
 from pipeline.model.objectives.base import Example, Objective
-from pipeline.train.device import choose_precision
-from pipeline.train.loader import Batch, load_batches, to_device
-from pipeline.train.task import Metrics
+from pipeline.model.objectives.bicaptioning import Bicaptioning
+from pipeline.runs.run import Run
+from pipeline.train.loader import Batch, load_batches
+from pipeline.train.task import Evaluation, Metrics
 from pipeline.train.world import World
+
+log = logging.getLogger(__name__)
 
 CHUNK = 64
 """A caption's wrong images are the next ones in its chunk, whatever the workers or the batch."""
@@ -32,29 +41,23 @@ class Validation:
             reader = Reader(reader.subset.shuffled().slice(0, int(most)), config.data)
         self.model, self.reader, self.tokenizer = model, reader, tokenizer
         self.config, self.world = config, world
+        self.preprocessing = configured_preprocessing(config)
 
-    def metrics(self) -> Metrics:
-        """Returns `val_loss` and, where they apply, `val_loss_shuffled` and `val_retrieval`."""
-        images, world = len(self.reader.subset), self.world
+    def metrics(self, most: int | None = None) -> Metrics:
+        """Returns `val_loss` and, where they apply, `val_loss_shuffled` and `val_retrieval`.
+
+        Every rank calls this. With `most`, only the first so many images count.
+        """
+        images, config, world = most or len(self.reader.subset), self.config, self.world
         chunks = math.ceil(images / CHUNK)
         own = [share(images, chunks, chunk) for chunk in world.share_of(chunks)]
+        batches = load_batches(self.batch, own, world, config.data.loader_workers)
         picks = self.model.matches_captions and images >= CHOICES
-        precision = choose_precision(self.config.train.precision, world.device)
         sums = torch.zeros(4, dtype=torch.float64, device=world.device)
-        for batch in load_batches(self.batch, own, world, self.config.data.loader_workers):
-            batch = to_device(batch, world.device)
-            with precision.autocast():
-                grid, pooled = self._features(batch["pixels"])
-                scores = []
-                for shift in range(CHOICES if picks else 2):  # shift 0 is a caption's own image
-                    inputs = grid.roll(shift, 0), batch | {"pooled": pooled.roll(shift, 0)}
-                    if shift < 2:
-                        sums[shift] += sum(self.model.losses(*inputs).values())
-                    if picks:
-                        scores.append(self.model.match(*inputs))
-                if picks:
-                    sums[2] += right_picks(torch.stack(scores))
-            sums[3] += batch["count"]
+        for _, more in map_images(
+            partial(self._sums, picks), batches, world, config.train.precision
+        ):
+            sums += more
         right, shuffled, picked, count = map(sum, zip(*world.gather(sums.tolist()), strict=True))
         metrics = {"val_loss": right / max(count, 1)}
         if images > 1:
@@ -63,13 +66,28 @@ class Validation:
 
     def batch(self, positions: range) -> Batch:
         """Returns the centre crops and the targets of the validation images at these positions."""
-        data, views, examples = self.config.data, [], []
+        crops, examples = [], []
         for position in positions:
             sample = self.reader[position]
-            views.append(centre_view(sample.image, data))
-            tokens = self.tokenizer.encode(sample.captions[0], data.max_tokens)
+            crops.append(self.preprocessing.centre_crop(sample.image))
+            tokens = self.tokenizer.encode(sample.captions[0], self.config.data.max_tokens)
             examples.append(Example(tokens, generator("validation", position), sample.labels))
-        return stack_views(views) | self.model.targets(examples)
+        return stack_pixels(crops) | self.model.targets(examples)
+
+    def _sums(self, picks: bool, batch: Batch) -> Tensor:
+        """Returns a chunk's loss, its loss on wrong images, its right picks and its count."""
+        sums = batch["count"].new_zeros(4, dtype=torch.float64)
+        (grid, pooled), scores = self._features(batch["pixels"]), []
+        for shift in range(CHOICES if picks else 2):  # shift 0 is a caption's own image
+            inputs = grid.roll(shift, 0), batch | {"pooled": pooled.roll(shift, 0)}
+            if shift < 2:
+                sums[shift] += sum(self.model.losses(*inputs).values())
+            if picks:
+                scores.append(self.model.match(*inputs))
+        if picks:
+            sums[2] += right_picks(torch.stack(scores))
+        sums[3] += batch["count"]
+        return sums
 
     def _features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the images' grids and pooled features, computed one micro-batch at a time."""
@@ -88,3 +106,49 @@ def right_picks(scores: Tensor) -> Tensor:
     """
     best = scores == scores.amax(0)
     return (best[0] / best.sum(0).clamp_min(1)).sum()
+
+
+def previews(
+    model: Objective,
+    tokenizer: Tokenizer,
+    val: Reader,
+    config: Config,
+    run: Run,
+    world: World,
+) -> list[Evaluation]:
+    """Returns the evaluation that stores the previews; none if the model cannot caption.
+
+    It uses the same images each time and nothing random, so it does not change training.
+    """
+    count = min(config.caption.previews, len(val.subset))
+    if not count or not isinstance(model, Bicaptioning):
+        return []
+    captioner, search = Captioner(model, tokenizer), Search(config.caption.beam)
+
+    def files() -> dict[str, bytes]:
+        samples = [val[position] for position in range(count)]
+        crops = [configured_preprocessing(config).centre_crop(each.image) for each in samples]
+        captions = captioner.caption(stack_pixels(crops)["pixels"], search, attention=True)
+        pictures, paragraphs = {}, []
+        for n, (sample, crop, caption) in enumerate(zip(samples, crops, captions, strict=True), 1):
+            pictures[f"attention-{n}.png"] = attention_picture(crop, caption.words)
+            tiles = "  ".join(f"#{k} {word.text}" for k, word in enumerate(caption.words, 1))
+            paragraphs.append(
+                f"{n}. {sample.source}\nmodel: {caption.text}\nreference: {sample.captions[0]}\n"
+                f"tiles: {tiles}\n"
+            )
+        return pictures | {"captions.txt": "\n".join(paragraphs).encode(errors="replace")}
+
+    def preview(step: int) -> Metrics:
+        made = {}
+        with suppress(DivergedError):  # whether the run goes on is for the loop to decide
+            made = files() if world.is_rank_zero else {}
+        for name, content in made.items():
+            try:
+                (run.pictures / f"step-{step:07d}-{name}").write_bytes(content)
+            except Exception as error:  # each storage has its own types; none is worth the run
+                log.warning("The previews of step %d could not be stored: %s", step, error)
+                break
+        return world.broadcast({})
+
+    return [Evaluation(preview, config.train.eval_every)]

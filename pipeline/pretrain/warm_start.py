@@ -1,24 +1,33 @@
 """Pretraining that starts from existing weights: those that an `init.` setting names."""
 
+from __future__ import annotations
+
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
-
 from pipeline.config import Config, ModelConfig
-from pipeline.errors import UsageError
+from pipeline.errors import UsageError, shortened_list
+from pipeline.io.secrets import redact
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
-from pipeline.model.backbone_settings import takes_size, with_backbone
-from pipeline.model.backbone_sources import BackboneSource, find_backbone
-from pipeline.model.formats.external import BackboneWeights
-from pipeline.model.formats.native import load_model, load_strictly
+from pipeline.model.backbone_settings import (
+    takes_size,
+    with_backbone,
+)
+from pipeline.model.backbone_sources import (
+    BackboneSource,
+    find_backbone,
+    finished_backbone,
+)
+from pipeline.model.formats.external import Tensors, read_backbone
+from pipeline.model.formats.native import load_strictly
 from pipeline.model.objectives.base import Objective
-from pipeline.pretrain.continuation import Continuation
-from pipeline.runs.folder import RunFolder
+from pipeline.model.trained import load_run_model, require_run_model
+from pipeline.recipes.keys import AUTO, DEFAULTS, LENGTHS, PRETRAIN, identity_settings, settings_of
+from pipeline.runs.run import Run, RunRecord
+from pipeline.train.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -26,21 +35,7 @@ DEFAULT_BACKBONE = "timm:vit_small_patch14_dinov2.lvd142m"
 """What `adapt.align` starts from if no weights are named."""
 LARGEST_AUTO_SIZE, USUAL_SIZE = 256, 224
 _HEAD_SHAPE = ("objective", "width", "depth", "pre_norm")
-
-
-@dataclass(frozen=True)
-class ContinuedWeights:
-    """Where the workers find the weights for `init.continue_run`."""
-
-    earlier: Continuation
-    returned: BackboneSource
-    """The backbone that the earlier run returned, which the new one has to beat."""
-    teacher: BackboneWeights | None
-    """With `model.distill`, the backbone that the earlier run started from."""
-
-
-StartingWeights = BackboneWeights | Location | ContinuedWeights
-"""A backbone's tensors, the file with an earlier run's whole model, or a run to continue."""
+_EXPECTED_TO_DIFFER = (*LENGTHS, "optim.earlier_steps", "data.vocab_size")
 
 
 @dataclass(frozen=True)
@@ -48,23 +43,57 @@ class WarmStart:
     """The existing weights that a pretraining run starts from."""
 
     source: BackboneSource
-    run: RunFolder | None
-    """The run whose head and tokenizer are taken too, for `init.run` and `init.continue_run`."""
-    continues: Continuation | None = None
-    teacher: "WarmStart | None" = None
-    """The start of the run that is continued, if `model.distill` needs it."""
+    """The backbone that training has to beat."""
+    run: Run | None = None
+    """The run whose whole model and tokenizer are taken, for `init.run` and `init.continue_run`."""
+    last_step: int | None = None
+    """With `init.continue_run`, the step that it goes on from."""
+    teacher: BackboneSource | None = None
+    """What the continued run started from, if `model.distill` or `adapt.align` needs it."""
 
     def weights(self) -> StartingWeights:
-        """Returns the weights to send to the workers. Only the driver has the file or download."""
-        if not self.continues:
-            return self.run.model if self.run else self.source.load()
-        self.continues.require_last_weights()
-        teacher = self.teacher.weights() if self.teacher else None
-        if isinstance(teacher, Location):
-            tensors = load_model(teacher)[0].backbone.state_dict()
-            teacher = BackboneWeights(self.source.spec, tensors)
-        assert not isinstance(teacher, ContinuedWeights)
-        return ContinuedWeights(self.continues, self.source, teacher)
+        """Returns the weights to send to the workers. Only the driver has a file or a download."""
+        if not self.run:
+            return StartingWeights(self.source.load().tensors)
+        if self.last_step is None:
+            return StartingWeights(self.run)
+        return StartingWeights(
+            self.run,
+            _checkpoint_to_continue(self.run, self.last_step),
+            self.teacher.load().tensors if self.teacher else None,
+            self.source,
+        )
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    """What the workers get of a `WarmStart`. The last three fields are for `init.continue_run`."""
+
+    start: Tensors | Run
+    """A backbone's tensors, or the run with the whole model."""
+    checkpoint: int | None = None
+    """The checkpoint with that run's last weights, if its model is of an earlier step."""
+    teacher: Tensors | None = None
+    """The backbone to stay near, if it is not the one that training starts from."""
+    to_beat: BackboneSource | None = None
+    """The backbone that the earlier run returned."""
+
+    def load_into(self, model: Objective) -> None:
+        """Gives a new model the weights that training starts from."""
+        if not isinstance(run := self.start, Run):
+            model.backbone.load_state_dict(run)
+            return
+        earlier = load_run_model(run, warn=False).model
+        if model.needs_categories and earlier.vocabulary != model.vocabulary:
+            raise UsageError(
+                "The run to start from was trained on other categories. Set init.backbone to it "
+                "instead, to start from its backbone alone."
+            )
+        tensors = earlier.state_dict()
+        if self.checkpoint:
+            stored = Checkpoints(run.checkpoints).load(self.checkpoint).tensors
+            tensors = {name: stored[f"model/{name}"] for name in tensors}
+        load_strictly(model, tensors, run.model)
 
 
 def find_warm_start(config: Config, storage: Location) -> tuple[WarmStart | None, Config]:
@@ -73,59 +102,39 @@ def find_warm_start(config: Config, storage: Location) -> tuple[WarmStart | None
     if init.run and init.backbone:
         raise UsageError("init.run and init.backbone are both set. Keep one.")
     if init.continue_run:
-        return _find_continued(Continuation.of(init.continue_run, storage), config)
+        return _continue(Run.open(storage, init.continue_run), config, storage)
     if config.adapt.align and not (init.run or init.backbone):
         config = replace(config, init=(init := replace(init, backbone=DEFAULT_BACKBONE)))
     if not (name := init.run or init.backbone):
         _require_no_need_of_a_start(config)
         return None, config
     source = find_backbone(name, storage, config)
-    run = None
-    if init.run:
-        run = RunFolder(storage, name) if source.kind == "run" else None
-        if not (run and run.model.is_file() and run.tokenizer.is_file()):
-            raise UsageError(
-                f'init.run is "{name}", which is not a run with a textual head and a tokenizer. '
-                "Set init.backbone instead, to start from its backbone alone."
-            )
-        if note := run.early_model_message():
-            log.warning("%s To continue from its last step, see docs/training-longer.md.", note)
-    return WarmStart(source, run), _fit_config(config, source, run)
+    if init.backbone:
+        return WarmStart(source), _fit_config(config, source, None)
+    _require_whole_model(name, source.run, "init.run")
+    if source.run and (note := source.run.early_model_message()):
+        log.warning("%s To continue from its last step, see docs/training-longer.md.", note)
+    return WarmStart(source, source.run), _fit_config(config, source, source.run)
 
 
-def _find_continued(earlier: Continuation, config: Config) -> tuple[WarmStart, Config]:
-    """Returns the start of a run that continues an earlier one, and the config to fit."""
-    run, config = earlier.run, earlier.fit(config)
-    source = find_backbone(run.name, run.storage, config)
-    config = _fit_config(config, source, run)
-    earlier.warn_of_other_settings(config)
-    needs_teacher = config.model.distill or config.adapt.align
-    teacher = _find_teacher(config, source, run) if needs_teacher else None
-    identity = fingerprint([source.identity, earlier.step, teacher and teacher.source.identity])
-    return WarmStart(replace(source, identity=identity), run, earlier, teacher), config
-
-
-def _find_teacher(config: Config, source: BackboneSource, run: RunFolder) -> WarmStart | None:
-    """Returns the weights that a continued run started from; None if they were random."""
-    if not (name := config.init.run or config.init.backbone):
-        return None
-    remedy = "Give their place with init.backbone=PATH, or set model.distill=0."
-    needs = f'model.distill needs the weights that "{run.name}" started from.'
+def _require_whole_model(name: str, run: Run | None, setting: str) -> None:
+    """Raises UsageError unless the setting names a run with a textual head and a tokenizer."""
+    remedy = f"To start from its backbone alone, set init.backbone={name} in place of {setting}."
+    if not run:
+        raise UsageError(f'{setting} is "{name}", which is not a run. {remedy}')
     try:
-        teacher = find_backbone(name, run.storage, config)
+        require_run_model(run, to=f"serve as {setting}")
     except UsageError as error:
-        raise UsageError(f"{needs} {remedy}\n{error}") from error
-    if teacher.architecture != source.architecture:
-        raise UsageError(f"{needs} {teacher.label} has another architecture. {remedy}")
-    return WarmStart(teacher, teacher.run if config.init.run else None)
+        raise UsageError(f"{error} {remedy}") from error
 
 
-def _fit_config(config: Config, source: BackboneSource, run: RunFolder | None) -> Config:
+def _fit_config(config: Config, source: BackboneSource, run: Run | None) -> Config:
     """Returns the config with the backbone of `source` and, if there is one, the head of `run`."""
     shape: dict[str, Any] = {"backbone": source.architecture}
     data = config.data
     if run:
-        model, stored = load_model(run.model)
+        trained = load_run_model(run, warn=False)
+        model, stored = trained.model, trained.config
         shape |= {key: getattr(stored, key) for key in _HEAD_SHAPE}
         shape["options"] = stored.options | config.model.options
         data = replace(data, max_tokens=model.vocabulary.max_tokens)
@@ -136,50 +145,6 @@ def _fit_config(config: Config, source: BackboneSource, run: RunFolder | None) -
     fitted = with_backbone(replace(config, model=replace(config.model, **shape), data=data), spec)
     _warn_about_replaced_settings(config.model, fitted.model, source)
     return fitted
-
-
-def load_starting_weights(weights: StartingWeights, model: Objective) -> None:
-    """Loads the starting weights into a new model."""
-    if isinstance(weights, BackboneWeights):
-        model.backbone.load_state_dict(weights.tensors)
-        return
-    file = weights.earlier.run.model if isinstance(weights, ContinuedWeights) else weights
-    earlier, _ = load_model(file)
-    if model.needs_categories and earlier.vocabulary != model.vocabulary:
-        raise UsageError(
-            "The run to start from was trained on other categories. Set init.backbone to it "
-            "instead, to start from its backbone alone."
-        )
-    last = weights.earlier.last_checkpoint() if isinstance(weights, ContinuedWeights) else None
-    load_strictly(model, last or earlier.state_dict(), file)
-
-
-@contextmanager
-def as_teacher(weights: StartingWeights, model: Objective) -> Iterator[None]:
-    """Gives a loaded model, during the block, the backbone that `model.distill` stays near."""
-    teacher = weights.teacher if isinstance(weights, ContinuedWeights) else None
-    with _other_backbone(model, teacher):
-        yield
-
-
-@contextmanager
-def as_baseline(weights: StartingWeights | None, model: Objective) -> Iterator[None]:
-    """Gives a loaded model, during the block, the backbone that training has to beat."""
-    returned = weights.returned.load() if isinstance(weights, ContinuedWeights) else None
-    with _other_backbone(model, returned):
-        yield
-
-
-@contextmanager
-def _other_backbone(model: Objective, other: BackboneWeights | None) -> Iterator[None]:
-    """Replaces the weights of the model's backbone during the block, if others are given."""
-    own: dict[str, Tensor] = {}
-    if other:
-        own = {name: tensor.clone() for name, tensor in model.backbone.state_dict().items()}
-        model.backbone.load_state_dict(other.tensors)
-    yield
-    if other:
-        model.backbone.load_state_dict(own)
 
 
 def _require_no_need_of_a_start(config: Config) -> None:
@@ -207,3 +172,91 @@ def _warn_about_replaced_settings(
     if changed:
         settings = " ".join(f"model.{key}={getattr(used, key)}" for key in sorted(changed))
         log.warning("Starting from %s sets %s.", source.label, settings)
+
+
+def _continue(run: Run, config: Config, storage: Location) -> tuple[WarmStart, Config]:
+    """Returns the start of a run that goes on from a finished one, and the config to fit."""
+    record, result = run.finished(tasks=[PRETRAIN], to="serve as init.continue_run")
+    _require_whole_model(run.name, run, "init.continue_run")
+    source = finished_backbone(run)
+    config = _fit_config(_after_earlier_steps(config, run, record, result["step"]), source, run)
+    _warn_of_other_settings(config, run, record)
+    needs_teacher = config.model.distill or config.adapt.align
+    teacher = _find_teacher(config, source, storage) if needs_teacher else None
+    identity = fingerprint([source.identity, result["step"], teacher and teacher.identity])
+    return WarmStart(replace(source, identity=identity), run, result["step"], teacher), config
+
+
+def _after_earlier_steps(config: Config, run: Run, record: RunRecord, step: int) -> Config:
+    """Returns the config with the steps before this run, and with the earlier run's start.
+
+    That start is needed only as the teacher of `model.distill`.
+    """
+    before, init = record.config, config.init
+    if not (config.data.dataset or config.datasets.captions or record.about["generated"]):
+        raise UsageError(
+            f'"{run.name}" was trained on {record.about["dataset"]}, and this command names no '
+            f"dataset. Add --recipe {run.config} to use its settings."
+        )
+    images = (before.optim.earlier_steps + step) * before.train.batch_size
+    batch = (before if "train.batch_size" in config.auto else config).train.batch_size
+    if not (init.run or init.backbone):
+        init = replace(init, run=before.init.run, backbone=before.init.backbone)
+    optim = replace(config.optim, earlier_steps=math.ceil(images / batch))
+    return replace(config, init=init, optim=optim)
+
+
+def _warn_of_other_settings(config: Config, run: Run, record: RunRecord) -> None:
+    """Warns if the new run differs from the one that it continues in more than its length."""
+    before, now = (
+        DEFAULTS | identity_settings(each) | {"data.dataset": each["data.dataset"]}
+        for each in (record.settings, redact(settings_of(config, PRETRAIN)))
+    )
+    changed = [
+        f"{key} was {before.get(key, 'unset')} and is now {now.get(key, 'unset')}"
+        for key in before | now
+        if before.get(key) != now.get(key) and key not in (*_EXPECTED_TO_DIFFER, AUTO)
+    ]
+    if changed:
+        log.warning(
+            'This run continues "%s" with other settings: %s. To keep its own, use --recipe %s',
+            *(run.name, shortened_list(changed), run.config),
+        )
+
+
+def _find_teacher(
+    config: Config, source: BackboneSource, storage: Location
+) -> BackboneSource | None:
+    """Returns the weights that a continued run started from; None if they were random."""
+    if not (name := config.init.run or config.init.backbone):
+        return None
+    remedy = "Give their place with init.backbone=PATH, or set model.distill=0."
+    needs = f'model.distill needs the weights that "{source.label}" started from.'
+    try:
+        teacher = find_backbone(name, storage, config)
+    except UsageError as error:
+        raise UsageError(f"{needs} {remedy}\n{error}") from error
+    if teacher.architecture != source.architecture:
+        raise UsageError(f"{needs} {teacher.label} has another architecture. {remedy}")
+    if config.init.run and teacher.run:  # its whole model may be of another step than its backbone
+        file = teacher.run.model
+        return replace(teacher, load=lambda: read_backbone(file.read_bytes(), file))
+    return teacher
+
+
+def _checkpoint_to_continue(run: Run, step: int) -> int | None:
+    """Returns the run's last step if only its checkpoint has those weights, and else None.
+
+    Raises UsageError if that checkpoint has been deleted.
+    """
+    if (best := run.early_model_step()) is None:
+        return None
+    if step not in Checkpoints(run.checkpoints).steps():
+        name, seed = run.name, run.finished()[0].config.train.seed
+        raise UsageError(
+            f'The weights of step {step} of "{name}" are gone. Its checkpoint has been '
+            f"deleted, and its model is of step {best}, where the probe was best. To start "
+            f"from step {best}, replace init.continue_run={name} with: init.run={name} "
+            f"init.backbone=null init.continue_run=null train.seed={(seed + 1) % 2**32}"
+        )
+    return step

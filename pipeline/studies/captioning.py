@@ -24,7 +24,7 @@ from pipeline.inference.inputs import Input, crops, ids_from_names, inputs_from_
 from pipeline.inference.scoring import caption_scores
 from pipeline.io.progress import progress_bar
 from pipeline.model.backbone_sources import about_backbone, run_backbone
-from pipeline.pretrain.inputs import require_same_datasets
+from pipeline.pretrain.datasets import require_same_datasets
 from pipeline.recipes.keys import CAPTIONING
 from pipeline.runs.identity import Experiment, finished_result
 from pipeline.runs.run import Result, Run

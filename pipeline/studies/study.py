@@ -17,6 +17,7 @@ from pipeline.model.backbone_settings import with_backbone
 from pipeline.model.backbone_sources import BackboneSource, as_resnet, find_backbone, run_backbone
 from pipeline.model.objectives import objective_class
 from pipeline.pretrain.command import plan_pretraining, run_pretraining
+from pipeline.pretrain.datasets import CaptionDataset, dataset_root, find_captions
 from pipeline.recipes.files import Recipe
 from pipeline.recipes.resolve import resolve
 from pipeline.report.command import report
@@ -40,7 +41,6 @@ from pipeline.studies.graph import (
 from pipeline.task_table import TRANSFER_TASKS
 from pipeline.tasks.base import TransferTask, open_task
 from pipeline.tasks.command import plan_transfer, run_transfer
-from pipeline.tasks.datasets import CaptionDataset, dataset_root, find_captions
 
 log = logging.getLogger(__name__)
 
@@ -177,10 +177,12 @@ def plan_study(recipe: Recipe, storage: Location, hasher: Hasher) -> StudyPlan:
             stages += [
                 transfer(each, baseline, "baseline") for each in _tasks_for(baseline, [data])
             ]
-    if recipe.built_in == "adapt" and pretraining.warm_start:
-        stages += [transfer(data, pretraining.warm_start.source, "start") for data in our_tasks]
+    if recipe.built_in == "adapt" and pretraining.inputs.warm_start:
+        stages += [
+            transfer(data, pretraining.inputs.warm_start.source, "start") for data in our_tasks
+        ]
     stages = list({stage.name: stage for stage in stages}.values())
-    roots = [each.root for each in (*tasks, pretraining.probe, pretraining.kept) if each]
+    roots = [*(each.root for each in tasks), *pretraining.inputs.folders]
     return StudyPlan([sharding, *stages, _report_stage(stages, config, storage)], roots)
 
 

@@ -16,6 +16,7 @@ from pipeline.io.storage import Location
 from pipeline.manage.disk.needs import places_read_with
 from pipeline.model.backbone_sources import find_backbone, run_backbone
 from pipeline.pretrain.command import PretrainPlan, plan_pretraining, run_pretraining
+from pipeline.pretrain.datasets import find_captions
 from pipeline.recipes.files import Recipe
 from pipeline.recipes.keys import DEVICE_BATCH, Settings
 from pipeline.recipes.resolve import resolve, with_layer
@@ -30,7 +31,6 @@ from pipeline.task_table import SUPERVISED_TASK, TRIAL_PROBES
 from pipeline.tasks.base import TransferTask
 from pipeline.tasks.classification import LinearClassification
 from pipeline.tasks.command import TransferPlan, plan_transfer, run_transfer
-from pipeline.tasks.datasets import find_captions
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class TrialPlan:
     @property
     def probe_metric(self) -> str | None:
         """The metric of the probe that runs during training, if there is one."""
-        probe = self.training.probe if isinstance(self.training, PretrainPlan) else None
+        probe = self.training.inputs.probe if isinstance(self.training, PretrainPlan) else None
         return probe.metric if probe else None
 
     def started_with(self, first: FirstDeviceBatch) -> "TrialPlan":

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pipeline.config import Config
+from pipeline.config import Config, TrainConfig
 from pipeline.data.order import micro_batches
 from pipeline.errors import DamagedError
 from pipeline.io.secrets import redact
@@ -16,6 +16,7 @@ from pipeline.train.compiled import Mode
 from pipeline.train.step import TrainStep
 from pipeline.train.task import Task
 from pipeline.train.trial import Attempt, Trial
+from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,7 @@ def choose_mode(
     The choice in `file` is reused if it was made under the same conditions.
     """
     settings, world = config.train, train_step.world
-    is_automatic = settings.compile == "auto" and not settings.compiles
-    if not is_automatic or world.device.type not in TRIAL_DEVICES or step >= task.steps:
+    if not _is_automatic(settings, world) or step >= task.steps:
         return
     conditions = _conditions(train_step, config)
     choice = world.broadcast(_read(file, conditions) if world.is_rank_zero else {})
@@ -74,6 +74,20 @@ def choose_mode(
     train_step.forward.use(choice["mode"], tolerate_errors=True)
     if world.is_rank_zero:
         _log(choice, is_new)
+
+
+def will_try_compiling(steps: int, seconds: float, settings: TrainConfig, world: World) -> bool:
+    """True if a run of so many eager steps and seconds would start the trial of compilation."""
+    passes = micro_batches(settings.batch_size, settings.device_batch_size, world.size, world.rank)
+    is_long = steps * len(passes) >= MIN_PASSES and seconds >= MIN_EAGER_SECONDS
+    return is_long and _is_automatic(settings, world)
+
+
+def _is_automatic(settings: TrainConfig, world: World) -> bool:
+    """True if the settings leave the mode to a trial, on a device where that can pay."""
+    return (
+        settings.compile == "auto" and not settings.compiles and world.device.type in TRIAL_DEVICES
+    )
 
 
 def _run_trial(train_step: TrainStep, task: Task, config: Config, step: int) -> Choice:

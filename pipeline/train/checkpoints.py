@@ -2,27 +2,50 @@
 
 import json
 import logging
+import mmap
 import re
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from pipeline.errors import DamagedError, PipelineError
 from pipeline.io.serialization import checksum, fingerprint, to_json
 from pipeline.io.storage import Location
 from pipeline.runs.run import Row, Run, metrics_poll_seconds
-from pipeline.train.checkpoint_file import ReusedMemory, safetensors_content, write_buffer
+from pipeline.train.batch_transfer import memory_file
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 DOWNLOADS = 3
+
+_DTYPE_NAMES = {
+    torch.uint64: "U64",
+    torch.int64: "I64",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+    torch.float32: "F32",
+    torch.uint32: "U32",
+    torch.int32: "I32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.uint16: "U16",
+    torch.int16: "I16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+"""In the order in which safetensors stores them. The widest come first, so that all are aligned."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +75,7 @@ class Checkpoints:
     def store(self, step: int, content: memoryview, state: dict[str, Any]) -> None:
         """Does the same as `save`, for tensors that are already a safetensors file's content."""
         state = json.loads(to_json(state))
-        write_buffer(content, self._file(step, "safetensors"))
+        _write_buffer(content, self._file(step, "safetensors"))
         self._file(step, "json").write_json(
             {
                 "format_version": FORMAT_VERSION,
@@ -110,10 +133,8 @@ class Checkpoints:
             raise DamagedError(f"Checkpoint {file} is missing.") from error
         except DamagedError as error:
             raise DamagedError(f"Checkpoint {file} is damaged: it cannot be read.") from error
-        actual = fingerprint(metadata.get("state"))  # the first checkpoints had no fingerprint
-        if {"sha256", "state"} - set(metadata) or metadata.get(
-            "state_fingerprint", actual
-        ) != actual:
+        is_intact = metadata.get("state_fingerprint") == fingerprint(metadata.get("state"))
+        if not (is_intact and "sha256" in metadata):
             raise DamagedError(f"Checkpoint {file} is damaged: it fails its checksum.")
         return metadata
 
@@ -192,3 +213,64 @@ class RunWriter:
     def _write_rows(self) -> None:
         """Replaces `metrics.jsonl` with all rows so far."""
         self.run.metrics.write_bytes("".join(f"{line}\n" for line in self._lines[:]).encode())
+
+
+class ReusedMemory:
+    """Host memory for one checkpoint after another. New memory costs more time than the copy."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+
+    def take(self, size: int) -> memoryview:
+        """Returns the memory, with any content. Its last user must be done with it."""
+        if self._memory is None or len(self._memory) != size:
+            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # not every system has huge pages
+                self._memory.madvise(mmap.MADV_HUGEPAGE)
+        return memoryview(self._memory)
+
+
+def safetensors_content(
+    tensors: Mapping[str, Tensor], memory: ReusedMemory | None = None
+) -> memoryview:
+    """Returns a safetensors file of the tensors, which may be on any device and in any layout.
+
+    `safetensors.torch.save` holds the GIL while it copies, which stops training. Here each tensor
+    is copied from the device straight to its place in the file's content.
+    """
+    dtypes = list(_DTYPE_NAMES)
+    names = sorted(tensors, key=lambda name: (dtypes.index(tensors[name].dtype), name))
+    entries, size = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        entries[name] = {
+            "dtype": _DTYPE_NAMES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": (size, size + tensor.nbytes),
+        }
+        size += tensor.nbytes
+    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-len(header) % 8)
+    header = len(header).to_bytes(8, "little") + header
+
+    content, offset = (memory or ReusedMemory()).take(len(header) + size), len(header)
+    content[:offset] = header
+    for tensor in (tensors[name] for name in names if tensors[name].numel()):
+        place = torch.frombuffer(content, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
+        place.view(tensor.shape).copy_(tensor.detach())
+        offset += tensor.nbytes
+    return content
+
+
+def _write_buffer(content: memoryview, file: Location) -> None:
+    """Writes the file atomically, as `Location.write_bytes` does.
+
+    A remote storage's client gets a file to read, because it would copy bytes with the GIL held.
+    """
+    if file.is_local:
+        file.write_bytes(content)  # type: ignore[arg-type]
+        return
+    with memory_file() as (copy, path):
+        copy.write(content)
+        copy.flush()
+        file.upload(path)

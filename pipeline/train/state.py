@@ -73,7 +73,7 @@ def resume(train_step: TrainStep, checkpoints: Checkpoints, world: World) -> Tra
         train_step.optimizer.scaler.load_state_dict(saved["loss_scale"])
     if world.is_rank_zero:
         log.info("Resuming from the checkpoint at step %d.", step)
-    stored = {each.name: saved[each.name] for each in fields(TrainState) if each.name in saved}
+    stored = {each.name: saved[each.name] for each in fields(TrainState)}
     return replace(TrainState(**stored), selection=EarlyStopping(**saved["selection"]))
 
 

@@ -1,12 +1,13 @@
 """Times a few real training steps, with the real loader, to predict how long the others take."""
 
 import multiprocessing
-import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
+from statistics import median
 from typing import Any
 
 import psutil
@@ -25,8 +26,6 @@ MOST_SECONDS = 10.0
 """Slow steps get fewer rounds."""
 FEWEST_COMPILED_ROUNDS = 3
 """A new caption length may compile in any round, and the median must be able to ignore one."""
-
-_BUILD_SECONDS = "build_seconds"
 
 
 @dataclass(frozen=True)
@@ -49,30 +48,47 @@ def time_steps(
 
     The learning rates are those from step `first` on, because skipping the warm-up could diverge.
     """
-    is_compiled = train_step.forward.mode != "eager"
-    timed = replace(task, batch=_with_build_seconds(task.batch))
+    is_compiled, numbers = train_step.forward.mode != "eager", count(first)
     processes = min(world.loader_workers(config.data.loader_workers), len(steps))
-    with closing(step_batches(timed, steps, config, world, bucketed=is_compiled)) as batches:
-        timer, began = _StepTimer(train_step, batches, first), time.perf_counter()
-        rounds, size, left = [timer.run(1)], 1, len(steps) - 1
-        warm = time.perf_counter()
-        while size := min(size, left):
-            rounds.append(timer.run(size))
-            left -= size
-            fewest = FEWEST_COMPILED_ROUNDS if is_compiled else 1
-            is_late = time.perf_counter() - warm > MOST_SECONDS and len(rounds) > fewest
-            is_done = is_late or len(rounds) > ROUNDS
+    builds: list[float] = []
+    sizes: list[int] = []
+
+    def build(*arguments: Any, **keywords: Any) -> Batch:
+        began = time.perf_counter()
+        return task.batch(*arguments, **keywords) | {"seconds": time.perf_counter() - began}
+
+    def take_steps(size: int, waits: list[float]) -> None:
+        for _ in range(size):
+            began, batch = time.perf_counter(), next(batches)
+            waits.append(time.perf_counter() - began)
+            builds.append(sum(each.pop("seconds") for each in batch))
+            sizes.append(sum(getattr(v, "nbytes", 0) for each in batch for v in each.values()))
+            train_step.step(next(numbers), batch)
+
+    def time_round(size: int) -> float:
+        waits: list[float] = []
+        seconds = seconds_of(partial(take_steps, size, waits), world)
+        return (seconds - sum(waits)) / size + median(waits)  # loader processes deliver in bursts
+
+    batches = step_batches(replace(task, batch=build), steps, config, world, bucketed=is_compiled)
+    with closing(batches):
+        began, rounds, size = time.perf_counter(), [time_round(1)], 1
+        deadline = time.perf_counter() + MOST_SECONDS
+        fewest = FEWEST_COMPILED_ROUNDS if is_compiled else 1
+        while size := min(size, len(steps) - len(builds)):
+            rounds.append(time_round(size))
+            is_done = len(rounds) > (fewest if time.perf_counter() > deadline else ROUNDS)
             size = world.broadcast(0 if is_done else max(1, round(ROUND_SECONDS / rounds[-1])))
         elapsed = time.perf_counter() - began
-        loader_bytes = _private_bytes_of_children() + 2 * processes * timer.batch_bytes
-    device = statistics.median(rounds[1:] or rounds)
+        loader_bytes = _private_bytes_of_children() + 2 * processes * max(sizes)
+    device = median(rounds[1:] or rounds)
     # The batches that were built ahead hide a slow loader for longer than these steps last.
-    loader = statistics.median(timer.build_seconds) / processes if processes else 0.0
+    loader = median(builds) / processes if processes else 0.0
     device, loader, memory = map(
         max, zip(*world.gather((device, loader, loader_bytes)), strict=True)
     )
     seconds = max(device, loader)
-    warm_up = max(0.0, elapsed - (len(steps) - left) * seconds)
+    warm_up = max(0.0, elapsed - len(builds) * seconds)
     return StepTiming(seconds, warm_up, loader > device, int(memory))
 
 
@@ -83,45 +99,6 @@ def seconds_of(function: Callable[[], object], world: World) -> float:
     if world.device.type == "cuda":
         torch.cuda.synchronize(world.device)
     return time.perf_counter() - began
-
-
-class _StepTimer:
-    """Runs rounds of steps, and keeps what the loader reports of their batches."""
-
-    def __init__(self, train_step: TrainStep, batches: Iterator[list[Batch]], first: int) -> None:
-        self.train_step, self.batches, self.numbers = train_step, batches, count(first)
-        self.build_seconds: list[float] = []
-        self.batch_bytes = 0
-
-    def run(self, steps: int) -> float:
-        """Returns the time of one of so many steps, with the median wait for a batch.
-
-        Loader processes deliver in bursts, so the mean wait of a few steps would mislead.
-        """
-        waits: list[float] = []
-
-        def train() -> None:
-            for _ in range(steps):
-                began = time.perf_counter()
-                batch = next(self.batches)
-                waits.append(time.perf_counter() - began)
-                self.build_seconds.append(sum(each.pop(_BUILD_SECONDS) for each in batch))
-                self.train_step.step(next(self.numbers), batch)
-            values = (value for each in batch for value in each.values())
-            self.batch_bytes = sum(getattr(value, "nbytes", 0) for value in values)
-
-        seconds = seconds_of(train, self.train_step.world)
-        return (seconds - sum(waits)) / steps + statistics.median(waits)
-
-
-def _with_build_seconds(build: Callable[..., Batch]) -> Callable[..., Batch]:
-    """Returns a batch builder that adds its own running time to each micro-batch."""
-
-    def timed(*arguments: Any, **keywords: Any) -> Batch:
-        began = time.perf_counter()
-        return build(*arguments, **keywords) | {_BUILD_SECONDS: time.perf_counter() - began}
-
-    return timed
 
 
 def _private_bytes_of_children() -> int:

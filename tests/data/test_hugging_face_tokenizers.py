@@ -7,7 +7,7 @@ from tokenizers import normalizers
 from pipeline.data.tokenizer import EOS, SOS, SPECIAL_TOKENS, UNKNOWN, Tokenizer
 from pipeline.errors import UsageError
 from pipeline.inference.attention import words_of
-from pipeline.pretrain.given_tokenizer import find_tokenizer
+from pipeline.pretrain.vocabulary import find_tokenizer
 from tests.support.hugging_face_tokenizers import CORPUS, KINDS, SPECIAL, trained
 
 

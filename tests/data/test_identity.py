@@ -20,12 +20,12 @@ from pipeline.data.sources import files
 from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone
 from pipeline.pretrain.command import plan_pretraining
+from pipeline.pretrain.datasets import find_captions
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
 from pipeline.runtime.compute import LocalCompute
 from pipeline.tasks.base import open_task
 from pipeline.tasks.command import plan_transfer
-from pipeline.tasks.datasets import find_captions
 from tests.support.command import Virtex
 from tests.support.sources import (
     Sharding,

@@ -10,7 +10,7 @@ from torch._inductor import cudagraph_trees
 
 from pipeline.config import Config, OptimConfig, TrainConfig
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.train import auto_compile
 from pipeline.train.loop import train
 from pipeline.train.task import Task
@@ -64,7 +64,7 @@ def test_every_mode_passes_the_trial_of_auto_and_the_fastest_trains(device, tmp_
         optim=OptimConfig("adamw", backbone_lr=None),
     )
     task = Task(source.model, lambda step, slots: source.batches[slots.start // 4], 12)
-    run = RunFolder(Location.parse(tmp_path), "auto")
+    run = Run(Location.parse(tmp_path), "auto")
     train(task, config, run, World(device))
 
     choice = json.loads(run.compilation.read_bytes())

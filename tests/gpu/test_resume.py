@@ -11,7 +11,7 @@ import torch
 
 from pipeline.config import Config, DataConfig, OptimConfig, TrainConfig
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.loader import load_batches, to_device
 from pipeline.train.loop import train
@@ -53,7 +53,7 @@ def flat_weights(checkpoint):
 def test_a_resumed_run_ends_as_an_undisturbed_one(name, device, precision, tmp_path):
     rate = {"sgd": 0.02, "adamw": 3e-4}[name]
     optim = OptimConfig(name, lr=rate, backbone_lr=rate, decay="milestones")
-    whole, resumed = (RunFolder(Location.parse(tmp_path), each) for each in ("whole", "resumed"))
+    whole, resumed = (Run(Location.parse(tmp_path), each) for each in ("whole", "resumed"))
     at_checkpoint = train_vit(whole, device, precision, optim)[SAVED_AT]
     saved = Checkpoints(whole.checkpoints).load(SAVED_AT)
     Checkpoints(resumed.checkpoints).save(saved)

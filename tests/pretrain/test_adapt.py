@@ -177,6 +177,16 @@ def test_the_features_of_named_images_are_kept(shared, tmp_path):
     assert "gone" in virtex(*command, f"adapt.keep_images={tmp_path / 'gone'}").refusal
 
 
+@pytest.mark.parametrize("setting", ["text_encoder", "keep_images"])
+@pytest.mark.parametrize("folder_name", ["gone", "damaged"])
+def test_a_bad_input_is_refused_before_the_sharding(shared, virtex, tmp_path, setting, folder_name):
+    files = "config.json", "tokenizer.json", "model.safetensors", "3.jpg"
+    write_files(tmp_path / "damaged", dict.fromkeys(files, b"nothing"))
+    source, bad = shared[0].storage.parent / "true.csv", f"adapt.{setting}={tmp_path / folder_name}"
+    assert folder_name in virtex("adapt", source, *SMALL, *shared[1], bad).refusal
+    assert not (virtex.storage / "datasets").exists()
+
+
 def test_useless_captions_give_the_start_back_and_keep_the_trained_pair(shared):
     virtex, start, before = shared
     command = *ADAPT, *start, "--data", "shuffled", "--name", "useless", "train.steps=30"

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pipeline.data.shards import reader
+from pipeline.data.shards.read import Subset
 from pipeline.model.alignment import Alignment
-from pipeline.pretrain.cluster_probe import ClusterProbe
-from pipeline.pretrain.sample import Sample
+from pipeline.pretrain.probes import ClusterProbe
+from pipeline.pretrain.sample import CorpusSample
 from pipeline.pretrain.search import recall
 from pipeline.train.corpus import open_corpus
 from pipeline.train.step import TrainStep
@@ -21,7 +21,7 @@ VIT = ADAPTED_VIT | {"model.dropout": 0, "train.device_batch_size": 8}
 def gradients(pretrained, **settings):
     own = small_pretraining(pretrained, "adapt", VIT | settings)
     config, world = own.config, own.world
-    own.adapt(own.copy_of_backbone(), Sample.of(own.corpus, config), None)
+    own.adapt(own.copy_of_backbone(), CorpusSample.of(own.corpus, config), None)
     frozen, seen = own.adaptation.teacher.backbone.blocks[0], []
     for block in (frozen, own.model.backbone.blocks[0]):
         block.register_forward_hook(lambda _, __, output: seen.append(len(output)))
@@ -52,10 +52,10 @@ def test_a_million_images_cost_no_more_reading_than_the_sample(pretrained, monke
         copies = 10**6 // len(corpus.train)
         return replace(corpus, train=replace(corpus.train, parts=copies * corpus.train.parts))
 
-    decoded, decode = [], reader.decode
+    decoded, decode = [], Subset.decode
     monkeypatch.setattr("tests.support.small_pretraining.open_corpus", million)
     monkeypatch.setattr("pipeline.pretrain.sample.MOST_ADAPTATION_IMAGES", 200)
-    monkeypatch.setattr(reader, "decode", lambda *given: decoded.append(1) or decode(*given))
+    monkeypatch.setattr(Subset, "decode", lambda *given: decoded.append(1) or decode(*given))
     losses, _, seen = gradients(pretrained)
     assert seen == [8, 1, 1] and losses["align"] > 0
     assert len(decoded) == 200 + 32 + 8  # the sample, the validation images, and one step
@@ -77,7 +77,7 @@ def domain(separation, named):
     classes = torch.arange(600) % 10
     features = separation * torch.eye(10, 32)[classes] + torch.randn(600, 32)
     captions = [[f"a {named(int(each))}"] for each in classes]
-    return classes, features, Sample(((), range(200)), captions)
+    return classes, features, CorpusSample(((), range(200)), captions)
 
 
 def gain(sample, start, trained):

@@ -13,9 +13,9 @@ from pipeline.pretrain.bootstrap import (
     shuffled_mean_ap,
     weighted_mean_ap,
 )
-from pipeline.pretrain.caption_probe import CaptionProbe
 from pipeline.pretrain.comparison import Comparison
-from pipeline.pretrain.sample import Sample
+from pipeline.pretrain.probes import CaptionProbe
+from pipeline.pretrain.sample import CorpusSample
 
 
 @given(st.integers(0, 1000))
@@ -68,7 +68,7 @@ def test_words_of_any_script(text, words):
 
 def test_words_that_every_image_or_only_one_has_are_left_out():
     captions = [[f"a id{n} {'cat' if n % 2 else 'dog'}"] for n in range(20)]
-    probe = CaptionProbe.of(Sample(((), range(20)), 2 * captions))
+    probe = CaptionProbe.of(CorpusSample(((), range(20)), 2 * captions))
     assert probe.present.tolist() == 10 * [[True, False], [False, True]]
 
 

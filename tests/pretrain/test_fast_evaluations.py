@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.metrics import average_precision_score
 
 from benchmarks.host.__main__ import main as host_benchmark
@@ -12,10 +12,9 @@ from pipeline.data.content import Hasher
 from pipeline.io.storage import Location
 from pipeline.model.backbone import BackboneSpec
 from pipeline.model.backbone_settings import build_backbone
-from pipeline.pretrain import probe
+from pipeline.pretrain import probes
 from pipeline.pretrain.validation import Validation
 from pipeline.tasks.features import extract_features, features_on_device
-from pipeline.tasks.voc07 import VocLabels
 from pipeline.train.world import World
 from tests.support.ranks import as_a_rank, run_two_ranks
 
@@ -32,35 +31,35 @@ def noisy(signal):
 
 
 def test_the_fast_voc_probe_is_scikit_learns_ridge_regression_without_difficult_images(real_data):
-    root = Location.parse(real_data("VOCdevkit"))
-    data = VocLabels.read(root, "train", "val")
-    features = noisy(data.labels == 1)
-    (fitted, targets), (scored, labels) = data.split(features.numpy())
-    predictions = Ridge(probe.VOC_RIDGE_PENALTY).fit(fitted, targets == 1).predict(scored)
+    data = probes.open_probe(Location.parse(real_data("VOCdevkit")), Hasher())
+    features, edge = noisy(data.labels == 1), len(data.images.train)
+    fitted, scored = np.split(features.numpy(), [edge])
+    targets, labels = np.split(data.labels, [edge])
+    predictions = Ridge(probes.VOC_PENALTY).fit(fitted, targets == 1).predict(scored)
     expected = [
         average_precision_score(own[own != 0] == 1, predicted[own != 0])
         for predicted, own, seen in zip(predictions.T, labels.T, targets.T, strict=True)
         if 1 in own and 1 in seen
     ]
     assert 0 in labels and len(expected) < 20
-    score = probe.open_probe(root, Hasher()).score(features, FAST, WORLD)
+    score = probes.labelled_score(features, data.labels, edge, FAST, WORLD)
     assert score.value == pytest.approx(100 * np.mean(expected)) and 0 < score.error < 10
 
 
 @pytest.mark.parametrize("classes", [2, 7])
-def test_the_fast_probe_on_class_folders_is_the_same_classifier(classes):
+def test_the_probe_on_classes_is_scikit_learns_ridge_classifier(classes):
     labels = np.random.default_rng(1).integers(classes + 2, size=400) % classes  # unbalanced
-    names, features = list(map(str, labels)), noisy(np.eye(classes)[labels])
-    fast, plain = (
-        probe.folder_score(names[:200], names[200:], features, c, WORLD) for c in (FAST, Config())
-    )
-    assert fast == plain and 50 < fast.value < 100
+    features = noisy(np.eye(classes)[labels])
+    fitted = RidgeClassifier(probes.CLASS_PENALTY).fit(features[:200].numpy(), labels[:200])
+    expected = 100 * fitted.score(features[200:].numpy(), labels[200:])
+    found = probes.labelled_score(features, labels, 200, Config(), WORLD).value
+    assert found == pytest.approx(expected) and 50 < found < 100
 
 
 def test_the_fast_probe_reads_fewer_images_of_class_folders(scenes, monkeypatch):
-    monkeypatch.setattr(probe, "MOST_FAST_IMAGES", (5, 3))
+    monkeypatch.setattr(probes, "MOST_FAST_IMAGES", (5, 3))
     root = Location.parse(scenes("imagenet", 24))
-    fast, plain = (probe.open_probe(root, Hasher(), fast=each).images for each in (True, False))
+    fast, plain = (probes.open_probe(root, Hasher(), fast=each).images for each in (True, False))
     assert (len(fast.train), len(fast.val), len(plain.train)) == (5, 3, 24)
 
 
@@ -68,7 +67,7 @@ def test_validation_keeps_to_the_same_few_images_and_no_step_is_probed_twice(
     virtex, scenes, monkeypatch
 ):
     validated, probed = [], []
-    batch, features = Validation.batch, probe.LabelledProbe.features
+    batch, features = Validation.batch, probes.LabelledProbe.features
 
     def watched_batch(self, positions):
         validated.append([self.reader[n].source for n in positions])
@@ -76,7 +75,7 @@ def test_validation_keeps_to_the_same_few_images_and_no_step_is_probed_twice(
 
     monkeypatch.setattr(Validation, "batch", watched_batch)
     monkeypatch.setattr(
-        probe.LabelledProbe, "features", lambda *a: probed.append(1) or features(*a)
+        probes.LabelledProbe, "features", lambda *a: probed.append(1) or features(*a)
     )
     small = "model.backbone=timm:test_resnet", "caption.previews=0", "data.generated_scenes=24"
     assert virtex(*TINY, "--recipe", "smoke", "--name", "start", *small, "train.steps=1").json

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pipeline import api
 from pipeline.config import Config
 from pipeline.io.storage import Location
-from pipeline.pretrain import evaluation_times, forecast
+from pipeline.pretrain import forecast
 from pipeline.runs.lease import lease
 from pipeline.train import auto_compile, timing
 from pipeline.train.checkpoints import Checkpoints
@@ -144,6 +144,7 @@ def test_a_full_gpu_gives_the_remedy_and_a_full_disk_a_warning(virtex, monkeypat
 
 def test_a_long_run_from_existing_weights_is_planned_in_python(virtex, tmp_path, monkeypatch):
     monkeypatch.setattr(auto_compile, "TRIAL_DEVICES", ("cpu",))
+    monkeypatch.setattr("pipeline.pretrain.adaptation.MOST_ANCHORS", 40)
     torch.save(torchvision.models.resnet18().state_dict(), file := tmp_path / "start.pth")
     settings = {"init.backbone": file, "data.image_size": 32, "data.generated_scenes": 60}
     settings |= {"train.steps": 10**9, "caption.previews": 0, "adapt.text_encoder": None}
@@ -181,7 +182,7 @@ def test_an_evaluations_time_is_scaled_from_a_sample_after_a_warm_up(monkeypatch
         clock[0] += images / 1000 + (0 if samples else 5)
         samples.append(images)
 
-    seconds = evaluation_times._scaled_seconds(evaluate, 64, 10**6, World(torch.device("cpu")))
+    seconds = forecast._scaled_seconds(evaluate, 64, 10**6, World(torch.device("cpu")))
     assert seconds == pytest.approx(1000) and sum(samples) < 2000
 
 

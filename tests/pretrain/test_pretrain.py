@@ -8,6 +8,7 @@ import torchvision
 from pipeline.errors import UsageError
 from pipeline.runtime.compute import LocalCompute
 from tests.support.runs import folder
+from tests.support.sources import picture, write_files
 
 pytestmark = pytest.mark.usefixtures("untracked")
 
@@ -50,6 +51,19 @@ def test_the_best_probe_picks_the_backbone(virtex, scenes, layout, metric):
     checkpoint = weights(virtex, "r", f"checkpoints/step-{best:09d}")
     for name, tensor in weights(virtex, "r", "backbone").items():
         assert torch.equal(tensor, checkpoint[f"model/backbone.{name}"])
+
+
+@pytest.mark.parametrize("scored", ["valid", "test"])
+def test_the_probe_reads_what_transfer_does_but_no_test_split(virtex, tmp_path, scored):
+    names = (f"{split}/{n % 2}/{n}.jpg" for split in ("train", scored) for n in range(10))
+    root = write_files(tmp_path / "labelled", {name: picture(n) for n, name in enumerate(names)})
+    (root / scored / "0/0.jpg").write_bytes(b"no image")
+    settings = f"probe.data={root}", "train.steps=1", "data.image_size=32", "caption.previews=0"
+    finished = virtex(*SMOKE, *settings, "model.backbone=timm:test_resnet")
+    images = {"valid": 9, "test": 2}[scored]  # those that decode, or those held out
+    right = finished.json["metrics"]["probe_top1"] * images / 100
+    assert right == pytest.approx(round(right))
+    assert ("0/0.jpg" in finished.err) == (scored == "valid")
 
 
 def test_fine_tuning_starts_from_a_runs_weights_and_tokenizer(pretrained, scenes):

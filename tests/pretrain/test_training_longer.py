@@ -8,8 +8,8 @@ import torch
 
 from pipeline.config import OptimConfig
 from pipeline.pretrain import task
-from pipeline.pretrain.caption_probe import CaptionProbe
 from pipeline.pretrain.comparison import Baseline
+from pipeline.pretrain.probes import CaptionProbe
 from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.optimizer import lr_multiplier
 from pipeline.train.step import TrainStep
@@ -145,7 +145,7 @@ def test_an_unfinished_run_is_finished_first_and_a_transfer_run_starts_again(vir
     assert virtex(*transfer, "train.steps=1", "data.image_size=32").json
     refusal = virtex(*transfer, "train.steps=2", "data.image_size=32").refusal
     assert "transfer run cannot change its length" in refusal
-    assert "needs a pretraining run" in virtex(*SMOKE, "init.continue_run=t").refusal
+    assert "is a run of imagenet" in virtex(*SMOKE, "init.continue_run=t").refusal
 
 
 def test_the_rate_warms_up_to_the_longer_schedule_and_ends_at_zero():

@@ -13,13 +13,13 @@ import pipeline
 from pipeline.data.shards.manifest import DatasetFolder
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.io.storage import Location
-from pipeline.model.formats.native import load_model, read_metadata
+from pipeline.model.formats.native import load_model
 from pipeline.model.objectives import OBJECTIVES
 from pipeline.model.objectives.base import Vocabulary
 from pipeline.pretrain.task import Pretraining, parallel_slots
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
-from pipeline.runs.folder import RunFolder, all_runs
+from pipeline.runs.run import Run
 from pipeline.train.corpus import open_corpus
 from pipeline.train.loop import train
 from pipeline.train.optimizer import Optimizer
@@ -139,11 +139,6 @@ def test_the_run_captions_with_attention_maps_and_exports(web, tmp_path):
     torch.testing.assert_close(exported.eval()(images), ours.pooled(images))
 
 
-def test_only_the_model_with_its_head_needs_this_release(web):
-    files = folder(web, "web").model, folder(web, "web").backbone
-    assert [read_metadata(f.read_bytes(), f)["format_version"] for f in files] == [3, 2]
-
-
 def test_init_run_takes_the_tokenizer_and_the_pre_norm_head(web, tokenizer_file, tmp_path):
     command = "pretrain", "--recipe", "smoke", "--local", "--json", "train.steps=1", "init.run=web"
     command += "data.generated_scenes=24", "caption.previews=0"
@@ -183,14 +178,14 @@ def test_two_workers_resume_exactly(web):
 def test_the_objective_sweep_runs_with_every_setting(web, tokenizer_file):
     settings = *TINY[1:], f"data.tokenizer={tokenizer_file}", "train.total_images=16"
     assert web("sweep", "objective", *settings, "--local").json
-    trials = [run for run in all_runs(folder(web, "web").storage) if "objective" in run.name]
+    trials = [run for run in Run.all(folder(web, "web").storage) if "objective" in run.name]
     objectives = {run.record().settings["model.objective"] for run in trials if run.model.is_file()}
     assert len(objectives) == 5
 
 
 def train_like_web(storage, name, world, fails_at=None):
     """Trains with the settings of the run "web". Returns the weights, and the steps it took."""
-    like, steps = RunFolder(storage, "web"), set()
+    like, steps = Run(storage, "web"), set()
     config = resolve(read_recipe(str(like.config)), {})
     corpus = open_corpus(DatasetFolder(storage, like.record().about["dataset"]), config)
     task = Pretraining(corpus, Tokenizer(like.tokenizer.read_bytes()), config, world).task()
@@ -201,7 +196,7 @@ def train_like_web(storage, name, world, fails_at=None):
         steps.add(step)
         return task.batch(step, slots, **options)
 
-    train(replace(task, batch=batch), config, RunFolder(storage, name), world)
+    train(replace(task, batch=batch), config, Run(storage, name), world)
     return task.model.state_dict(), steps
 
 

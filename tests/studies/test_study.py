@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.pretrain import command as pretrain
+from pipeline.pretrain import worker as pretrain
 from tests.support.command import Virtex
 from tests.support.pages import first_block
 

@@ -5,7 +5,7 @@ import pytest
 from mlflow import MlflowClient
 
 from pipeline.io.storage import Location
-from pipeline.pretrain import command as pretrain
+from pipeline.pretrain import worker as pretrain
 from pipeline.runs.run import Run
 
 QUICK = "--recipe", "smoke", "--json", "train.steps=2", "caption.previews=0"

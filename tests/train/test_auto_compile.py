@@ -20,7 +20,7 @@ from pipeline.model.objectives.contrastive import differentiable_sum
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.keys import PRETRAIN, identity_settings, settings_of
 from pipeline.recipes.resolve import resolve
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.stopping import hangs
 from pipeline.train import auto_compile, compiled, trial
 from pipeline.train.loop import train
@@ -73,7 +73,7 @@ def bench(monkeypatch, caplog):
 
 @pytest.fixture
 def other_run(run):
-    return RunFolder(run.storage, "other")
+    return Run(run.storage, "other")
 
 
 def raising(error):
@@ -418,7 +418,7 @@ def test_two_ranks_take_the_same_mode_and_train_as_without_a_trial(tmp_path):
     run_two_ranks("tests.train.test_auto_compile", tmp_path)
     ranks = [torch.load(tmp_path / rank) for rank in "01"]
     for number, (*_, mode, reason) in enumerate(SCENARIOS.values()):
-        choice = RunFolder(Location.parse(tmp_path), f"auto{number}").compilation.read_json()
+        choice = Run(Location.parse(tmp_path), f"auto{number}").compilation.read_json()
         assert choice["mode"] == mode and reason in str(choice["attempts"])
         for rank in ranks:
             assert rank[f"auto{number}"] == (mode, rank[f"eager{number}"][1])
@@ -447,9 +447,7 @@ def train_on_a_rank(run, config, world, seconds, faults, exchange):
 if __name__ == "__main__":
     with as_a_rank() as (folder, world):
         results = {
-            name: train_on_a_rank(
-                RunFolder(Location.parse(folder), name), config, world, *given[:3]
-            )
+            name: train_on_a_rank(Run(Location.parse(folder), name), config, world, *given[:3])
             for number, given in enumerate(SCENARIOS.values())
             for name, config in ((f"auto{number}", AUTO), (f"eager{number}", EAGER))
         }

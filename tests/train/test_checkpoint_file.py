@@ -5,9 +5,8 @@ import safetensors.torch
 import torch
 
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
-from pipeline.train.checkpoint_file import safetensors_content
-from pipeline.train.checkpoints import Checkpoint, Checkpoints, RunWriter
+from pipeline.runs.run import Run
+from pipeline.train.checkpoints import Checkpoint, Checkpoints, RunWriter, safetensors_content
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 float8_e5m2"
 
@@ -30,7 +29,7 @@ def test_the_content_is_what_safetensors_writes():
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_each_checkpoint_has_the_values_at_the_time_of_the_call(tmp_path, remote):
-    run = RunFolder(Location.parse(f"memory://{tmp_path.name}" if remote else tmp_path), "run")
+    run = Run(Location.parse(f"memory://{tmp_path.name}" if remote else tmp_path), "run")
     writer, weight = RunWriter(run, logged=0, keep=3), torch.ones(100_000)
     for step in (1, 2, 3):
         writer.save(Checkpoint(step, {"weight": weight}, {"step": step}), best=None)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from pipeline.data.order import micro_batches
 from pipeline.model.objectives import OBJECTIVES
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.train import compiled
 from pipeline.train.loop import train
 from pipeline.train.step import TrainStep
@@ -168,7 +168,7 @@ def trained_with_loaders(pretrained, storage, workers, fault=dict):
         built = pretraining.batch(*place, **shapes)
         return fault(built) | {"builder": os.getpid()}
 
-    run = RunFolder(storage, f"{workers}-{fault.__name__}")
+    run = Run(storage, f"{workers}-{fault.__name__}")
     state = train(replace(task, batch=batch), pretraining.config, run, pretraining.world)
     assert len(builders - {os.getpid()}) == workers
     return state.metrics, [tensor.tolist() for tensor in task.model.state_dict().values()]

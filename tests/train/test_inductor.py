@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from pipeline.pretrain.sample import Sample
+from pipeline.pretrain.sample import CorpusSample
 from pipeline.train import auto_compile, trial
 from pipeline.train.loop import train
 from tests.support.small_pretraining import ADAPTED_VIT, small_pretraining
@@ -42,7 +42,7 @@ def test_the_compiled_step_passes_the_trial_with_dropout_and_trains(
     }
     pretraining = small_pretraining(pretrained, recipe, settings | own)
     if recipe == "adapt":
-        sample = Sample.of(pretraining.corpus, pretraining.config)
+        sample = CorpusSample.of(pretraining.corpus, pretraining.config)
         pretraining.adapt(pretraining.copy_of_backbone(), sample, None)
     counters.clear()
     state = train(pretraining.task(), pretraining.config, run, pretraining.world)

@@ -11,7 +11,6 @@ import pipeline
 from pipeline import api
 from pipeline.config import Config, DataConfig
 from pipeline.data.images.deep_images import DeepImage
-from pipeline.pretrain.inputs import scale_corpus
 from pipeline.train.corpus import open_corpus
 from tests.support.command import Virtex
 from tests.support.sources import (
@@ -89,11 +88,9 @@ def test_each_dataset_of_a_mixture_keeps_its_range_unless_one_is_set(shard, tmp_
         ).json
     for given, expected in (((), [(0, 4095), (0, 1023)]), ((0, 2000), [(0, 2000)] * 2)):
         config = Config(data=DataConfig(dataset="a:1,b:1", value_range=given))
-        corpus, own = scale_corpus(
-            open_corpus(shard.dataset("a"), config), config.data, legacy=False
-        )
-        assert [subset.scaling for subset in corpus.train.subsets] == expected
-        assert own == corpus.val.scaling == expected[0]
+        corpus = open_corpus(shard.dataset("a"), config)
+        assert [subset.value_range for subset in corpus.train.subsets] == expected
+        assert corpus.value_range() == corpus.val.value_range == expected[0]
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from pipeline.pretrain import vocabulary
 from pipeline.pretrain.command import plan_pretraining
-from pipeline.tasks.datasets import find_captions
+from pipeline.pretrain.datasets import find_captions
 from pipeline.train import corpus
 from tests.support.sources import pairs, write_files, write_tar
 
