@@ -15,8 +15,8 @@ CLASSIFIER_KEYS = (
 )
 DETECTOR_KEYS = (*TRAINING_KEYS, "detection.")
 
-_CLASSIFIER = "pipeline.tasks.stored_classifier:load_predictor"
-_DETECTOR = "pipeline.tasks.detection:load_predictor"
+_CLASSIFIER = "pipeline.tasks.stored:load_predictor"
+_DETECTOR = "pipeline.tasks.detection.task:load_predictor"
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ TRANSFER_TASKS = {
         predictor=_CLASSIFIER,
     ),
     "coco": TaskEntry(
-        "pipeline.tasks.detection:CocoDetection",
+        "pipeline.tasks.detection.task:Detection",
         title="COCO instance segmentation",
         metrics=("box_AP", "mask_AP"),
         keys=DETECTOR_KEYS,
@@ -92,7 +92,7 @@ TRANSFER_TASKS = {
         predictor=_DETECTOR,
     ),
     "lvis": TaskEntry(
-        "pipeline.tasks.detection:LvisDetection",
+        "pipeline.tasks.detection.task:Detection",
         title="LVIS instance segmentation",
         metrics=("box_AP", "mask_AP"),
         keys=DETECTOR_KEYS,
@@ -102,7 +102,7 @@ TRANSFER_TASKS = {
         predictor=_DETECTOR,
     ),
     "voc-det": TaskEntry(
-        "pipeline.tasks.detection:VocDetection",
+        "pipeline.tasks.detection.task:Detection",
         title="VOC detection",
         metrics=("box_AP", "box_AP50", "box_AP75"),
         keys=DETECTOR_KEYS,
@@ -122,7 +122,7 @@ TRANSFER_TASKS = {
         predictor=_CLASSIFIER,
     ),
     "linear": TaskEntry(
-        "pipeline.tasks.own_classification:Linear",
+        "pipeline.tasks.classification:LinearClassification",
         title="Linear classification",
         metrics=("top1",),
         keys=CLASSIFIER_KEYS,
@@ -132,7 +132,7 @@ TRANSFER_TASKS = {
         predictor=_CLASSIFIER,
     ),
     "finetune": TaskEntry(
-        "pipeline.tasks.own_classification:FineTune",
+        "pipeline.tasks.classification:FineTunedClassification",
         title="Fine-tuned classification",
         metrics=("top1",),
         keys=(*CLASSIFIER_KEYS, "model.freeze"),
@@ -141,7 +141,7 @@ TRANSFER_TASKS = {
         predictor=_CLASSIFIER,
     ),
     "detect": TaskEntry(
-        "pipeline.tasks.detection:OwnDetection",
+        "pipeline.tasks.detection.task:OwnDetection",
         title="Detection",
         metrics=("box_AP", "box_AP50", "mask_AP"),
         keys=(*DETECTOR_KEYS, "data.image_size", "model.freeze"),
@@ -152,6 +152,8 @@ TRANSFER_TASKS = {
     ),
 }
 
+CLASSIFIER_TASKS = tuple(name for name, e in TRANSFER_TASKS.items() if e.predictor == _CLASSIFIER)
+"""The tasks whose runs store a `Classifier`."""
 TRIAL_PROBES = tuple(name for name, entry in TRANSFER_TASKS.items() if entry.trial_column)
 """The tasks that a sweep runs after each trial."""
 SUPERVISED_TASK = "inaturalist"

@@ -25,7 +25,8 @@ from pipeline.model.formats.timm import (
     write_timm_folder,
 )
 from pipeline.runs.run import Run
-from pipeline.tasks.stored_classifier import CLASSIFIER_TASKS, load_classifier
+from pipeline.task_table import CLASSIFIER_TASKS
+from pipeline.tasks.stored import load_classifier
 from pipeline.tracking.client import is_tracking_off
 
 log = logging.getLogger(__name__)

@@ -1,13 +1,13 @@
 """A backbone with a linear head and the names of its classes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config import DataConfig
 from pipeline.model.backbone import Backbone
 
 
@@ -26,28 +26,33 @@ class HeadSpec:
 class Classifier(nn.Module):
     """Maps normalised images (batch, 3, height, width) to logits (batch, classes).
 
-    `data` gives `backbone.spec` the image size, the crop and the value range of a run's validation.
+    Its backbone carries the preprocessing that it was validated with.
     """
 
     def __init__(
-        self,
-        backbone: Backbone,
-        classes: Sequence[str],
-        head_spec: HeadSpec = HeadSpec(),
-        data: DataConfig | None = None,
+        self, backbone: Backbone, classes: Sequence[str], head_spec: HeadSpec = HeadSpec()
     ) -> None:
         super().__init__()
-        if data:
-            backbone.spec = replace(
-                backbone.spec,
-                image_size=data.image_size,
-                crop=data.eval_crop,
-                value_range=tuple(data.value_range),
-            )
         self.backbone, self.classes, self.head_spec = backbone, tuple(classes), head_spec
         self.head = nn.Linear(backbone.pooled_channels, len(self.classes))
         nn.init.normal_(self.head.weight, std=0.01)
         nn.init.zeros_(self.head.bias)
+
+    @classmethod
+    def on_unit_features(
+        cls,
+        backbone: Backbone,
+        classes: Sequence[str],
+        weight: Tensor,  # (classes, channels)
+        bias: Tensor,
+        *,
+        precision: str,
+        multilabel: bool = False,
+    ) -> Self:
+        """Returns the classifier with a head that was fitted to L2-normalised features."""
+        model = cls(backbone, classes, HeadSpec(True, multilabel, precision))
+        model.head.load_state_dict({"weight": weight, "bias": bias})
+        return model
 
     def forward(self, images: Tensor) -> Tensor:
         """Returns the logits."""

@@ -157,7 +157,7 @@ def plan_trials(
                 recipe.built_in, config, scratch, data.fine_tuned(SUPERVISED_TASK)
             )
             plans.append(TrialPlan(overrides, supervised, probes_under(own)))
-        data.shard(data.dataset(storage), compute)
+        data.shard(storage, compute)
     for found in captions.values():
         found.shard(compute)
     return plans

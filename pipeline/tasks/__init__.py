@@ -1,1 +1,1 @@
-"""What a run can do: pretraining, and the transfer tasks that score a backbone."""
+"""The transfer tasks, which score a backbone: `virtex transfer`, and one module for each method."""

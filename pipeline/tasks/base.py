@@ -9,12 +9,12 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.data.content import Hasher, ImageFiles
-from pipeline.data.images.value_range import Scaling
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors
 from pipeline.model.backbone import Backbone
-from pipeline.runs.folder import RunFolder, RunRecord
+from pipeline.runs.run import Run
 from pipeline.runtime.compute import Compute, Placement
 from pipeline.task_table import TRANSFER_TASKS
 from pipeline.train.task import Outcome
@@ -22,8 +22,11 @@ from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
-Measure = Callable[[Backbone, Config, RunFolder, World], Outcome]
-"""Scores a backbone, on every rank. A task that trains it leaves the new weights in it."""
+Measure = Callable[[Backbone, Config, Run, World], Outcome]
+"""Scores a backbone, on every rank. A task that trains it leaves the new weights in it.
+
+The backbone's `preprocessing` is that of the run.
+"""
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,8 @@ class RunContext:
     placement: Placement
     supervised: bool
     """True if the backbone is the ImageNet baseline."""
-    scaling: Scaling = None
-    """What to give `decode`, for images of more than 8 bits."""
+    scaling: Preprocessing
+    """How the run turns an image file into the backbone's input."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class PreparedTask:
     steps: int = 0
     about: dict[str, Any] = field(default_factory=dict)
     """Further fields of `result.json`."""
+    lists: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)
+    """Tables to store as `NAME.csv`, header first. The result has each path as `NAME_file`."""
 
 
 class TransferTask(ABC):
@@ -70,19 +75,20 @@ class TransferTask(ABC):
 
     def __init__(self, name: str, root: Location, config: Config, hasher: Hasher) -> None:
         self.name, self.root, self.hasher = name, root, hasher
-        self.summary = summary = self.read_dataset(config)
-        if not summary.train_files:
-            log.warning("%s lists no image files, so a run will not notice changed images.", name)
-        self.images = ImageFiles.read(root, summary.train_files, summary.eval_files, hasher)
+        self.summary = self.read_dataset(config)
+        self.images = self.hash_images()
 
     @property
     def content(self) -> str:
         """A fingerprint of the labels and of the images' bytes."""
-        return fingerprint([self.summary.identity, self.images.survey.digest])
+        return content_of(self.summary.identity, self.images)
 
-    def had_same_images(self, record: RunRecord) -> bool | None:
-        """Returns whether a run of release 0.1.0 had these images; None if nothing can tell."""
-        return None
+    def hash_images(self) -> ImageFiles:
+        """Hashes the summary's files. A task that has done so already returns its own result."""
+        train, val = self.summary.train_files, self.summary.eval_files
+        if not train:
+            log.warning("%s lists no image files, so a run will not notice changes.", self.name)
+        return ImageFiles.read(self.root, train, val, self.hasher)
 
     def with_schedule(self, config: Config) -> Config:
         """Returns the config with a value, fitted to the dataset, for each key in `config.auto`."""
@@ -95,6 +101,11 @@ class TransferTask(ABC):
     @abstractmethod
     def prepare(self, context: RunContext) -> PreparedTask:
         """Returns what the workers run. The driver calls it, unless the run has finished."""
+
+
+def content_of(identity: str, images: ImageFiles) -> str:
+    """Returns the fingerprint of a dataset's labels and images, which is a run's `data` input."""
+    return fingerprint([identity, images.survey.digest])
 
 
 def open_task(name: str, root: Location, config: Config, hasher: Hasher) -> TransferTask:

@@ -1,6 +1,4 @@
-"""Extracts a frozen backbone's pooled, L2-normalised features, with the images split over the
-ranks.
-"""
+"""Extracts a frozen backbone's pooled, L2-normalised features. The ranks share the images."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,13 +9,18 @@ from torch import Tensor
 
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles, InputChangedError
+from pipeline.data.image_set import Sample
 from pipeline.data.images.preprocessing import Preprocessing
-from pipeline.data.images.value_range import Scaling
-from pipeline.errors import UsageError
-from pipeline.inference.map_images import LOCAL_THREADS, REMOTE_THREADS, image_batches, map_images
-from pipeline.io.progress import progress_bar
+from pipeline.inference.map_images import (
+    LOCAL_THREADS,
+    REMOTE_THREADS,
+    image_batches,
+    map_images,
+    require_finite,
+)
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
+from pipeline.model.backbone_settings import configured_preprocessing
 from pipeline.stopping import hangs
 from pipeline.train.device import choose_precision
 from pipeline.train.loader import Batch
@@ -28,23 +31,19 @@ def load_own_share(
     files: Sequence[Location],
     config: Config,
     world: World,
-    preprocessing: Preprocessing | Scaling = None,
+    preprocessing: Preprocessing | None = None,
     *,
     progress: str | None = None,
     unreadable: dict[int, str] | None = None,
 ) -> Iterator[Batch]:
     """Yields this rank's share of the image files, as batches of centre crops.
 
-    The other arguments are those of `image_batches`.
+    `preprocessing` is by default that of the config. The keywords are those of `image_batches`.
     """
-    if isinstance(preprocessing, Preprocessing):
-        steps = preprocessing
-    else:
-        given = preprocessing if isinstance(preprocessing, tuple) else None
-        steps = Preprocessing().with_settings(config.data).with_range(given)
+    steps = preprocessing or configured_preprocessing(config)
     return image_batches(
         files,
-        lambda file: steps.pixels(file.read_bytes()),
+        lambda file: steps.pixels(Sample(file.relative, folder=Location(file.base)).read()),
         config.train.device_batch_size,
         world,
         workers=config.data.loader_workers,
@@ -52,13 +51,6 @@ def load_own_share(
         progress=progress,
         unreadable=unreadable,
     )
-
-
-def load_readable(
-    files: Sequence[Location], config: Config, world: World, scaling: Scaling, flaws: dict[int, str]
-) -> Iterator[Batch]:
-    """Yields batches as `load_own_share` does, but skips each image that does not decode."""
-    return load_own_share(files, config, world, scaling, unreadable=flaws)
 
 
 def require_unchanged(images: ImageFiles, world: World) -> None:
@@ -117,36 +109,23 @@ def _unit_features(
         yield F.normalize(pooled.float(), dim=1)
 
 
-def checked_features(
+def features_of(
+    files: Sequence[Location],
     backbone: Backbone,
-    batches: Iterator[Batch],
-    total: int,
-    images: ImageFiles,
     config: Config,
     world: World,
+    unreadable: dict[int, str] | None = None,
 ) -> np.ndarray:
-    """Places the backbone and extracts the features of `total` images, with a progress bar.
+    """Places the backbone, and returns the files' features on every rank, with a progress bar.
 
-    Raises if an image has changed since the run was planned, or if a feature is not finite.
+    With `unreadable`, files that do not decode are left out, and added to it on every rank. Raises
+    UsageError if a feature is not finite.
     """
     choose_precision(config.train.precision, world.device).place(backbone)
-    if world.is_rank_zero:
-        batches = _with_progress(batches, total, world)
+    steps, label = backbone.preprocessing, "Extracting features"
+    batches = load_own_share(files, config, world, steps, progress=label, unreadable=unreadable)
     features = extract_features(backbone.eval(), batches, config, world)
-    require_unchanged(images, world)
-    if not np.isfinite(features).all():
-        raise UsageError(
-            "The backbone's features are not finite, so its training has diverged. Give "
-            "another --backbone or, if this is in fp16, set train.precision=fp32."
-        )
-    return features
-
-
-def _with_progress(batches: Iterator[Batch], images: int, world: World) -> Iterator[Batch]:
-    """Yields the batches while showing a progress bar, at the pace of rank 0."""
-    with progress_bar("Extracting features", images) as advance:
-        for batch in batches:
-            yield batch
-            done = min(images, len(batch["pixels"]) * world.size)
-            images -= done
-            advance(done)
+    if unreadable is not None:
+        for others in world.gather(dict(unreadable)):
+            unreadable |= others
+    return require_finite(torch.from_numpy(features)).numpy()

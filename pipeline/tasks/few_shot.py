@@ -12,18 +12,17 @@ from torch import Tensor
 
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles
-from pipeline.data.images.value_range import Scaling
 from pipeline.data.seeds import generator
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
-from pipeline.model.classifier import Classifier, HeadSpec, best_classes
+from pipeline.model.classifier import Classifier, best_classes
 from pipeline.model.formats.native import save_classifier
-from pipeline.runs.folder import RunFolder
+from pipeline.model.ridge import one_hot, ridge_with_bias
+from pipeline.runs.run import Run
 from pipeline.tasks.base import PreparedTask, RunContext
-from pipeline.tasks.class_scores import class_scores, mean_class_top1
-from pipeline.tasks.features import checked_features, load_readable
-from pipeline.tasks.own_classification import OwnLabelsTask
+from pipeline.tasks.features import features_of, require_unchanged
+from pipeline.tasks.labelled import LabelledTask, class_scores, mean_class_top1
 from pipeline.train.device import choose_precision
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
@@ -48,15 +47,16 @@ class Draws:
     first_val: int
 
 
-class FewShot(OwnLabelsTask):
+class FewShot(LabelledTask):
     """Scores a frozen backbone by classifiers that see a few images of each class."""
 
     def prepare(self, context: RunContext) -> PreparedTask:
         """Draws the images, and returns the evaluation, which runs no training loop."""
         data, settings = self.labelled, context.config.few_shot
+        train = data.train.samples()
         number_of = {name: number for number, name in enumerate(data.classes)}
         by_class: dict[str, list[int]] = {name: [] for name in data.classes}
-        for position, image in enumerate(data.train):
+        for position, image in enumerate(train):
             by_class[image.label].append(position)
         if short := [name for name, own in by_class.items() if len(own) < settings.shots]:
             log.warning(
@@ -70,7 +70,7 @@ class FewShot(OwnLabelsTask):
             for number in range(settings.draws if differ else 1)
         ]
         used = np.unique(np.concatenate(picks))
-        images = [*(data.train[position] for position in used), *data.val]
+        images = [*(train[position] for position in used), *data.val.samples()]
         draws = Draws(
             data.classes,
             [image.file for image in images],
@@ -79,32 +79,22 @@ class FewShot(OwnLabelsTask):
             len(used),
         )
         about = {"shots": settings.shots, "draws": len(picks), "train_images": len(picks[0])}
-        measure = partial(evaluate, draws, self.images, context.scaling)
-        return self.with_lists(PreparedTask(measure, 0, about))
+        return self.prepared(partial(_evaluate, draws, self.images), 0, about)
 
 
-def evaluate(
-    draws: Draws,
-    images: ImageFiles,
-    scaling: Scaling,
-    backbone: Backbone,
-    config: Config,
-    run: RunFolder,
-    world: World,
+def _evaluate(
+    draws: Draws, images: ImageFiles, backbone: Backbone, config: Config, run: Run, world: World
 ) -> Outcome:
     """Fits and scores a classifier for each draw, and stores the one nearest to the mean score."""
     flaws: dict[int, str] = {}
-    batches = load_readable(draws.files, config, world, scaling, flaws)
-    extracted = checked_features(backbone, batches, len(draws.files), images, config, world)
-    flaws = {position: flaw for own in world.gather(flaws) for position, flaw in own.items()}
+    extracted = features_of(draws.files, backbone, config, world, flaws)
+    require_unchanged(images, world)
     readable = np.ones(len(draws.files), bool)
     readable[list(flaws)] = False
     features = torch.zeros(len(readable), extracted.shape[1])
     features[readable] = torch.from_numpy(extracted)
     val = draws.first_val + np.flatnonzero(readable[draws.first_val :])
     picks = [each[readable[each]] for each in draws.picks]
-    for position, flaw in flaws.items() if world.is_rank_zero else ():
-        log.warning("%s is left out: %s.", draws.files[position], flaw.rstrip("."))
     if not all(map(len, (val, *picks))):
         raise UsageError("Too few images can be read, for the reasons above. Fix or replace them.")
 
@@ -119,9 +109,8 @@ def evaluate(
     stored = int(np.abs(scores - scores.mean()).argmin())
     if world.is_rank_zero:
         precision = choose_precision(config.train.precision, world.device).name
-        head = HeadSpec(unit_features=True, precision=precision)
-        model = Classifier(backbone, draws.classes, head, config.data)
-        model.head.load_state_dict(dict(zip(("weight", "bias"), fit(picks[stored]), strict=True)))
+        head = fit(picks[stored])
+        model = Classifier.on_unit_features(backbone, draws.classes, *head, precision=precision)
         save_classifier(model, run.model)
 
     details = class_scores(draws.classes, draws.labels[val], predicted)
@@ -131,23 +120,16 @@ def evaluate(
         "stored_top1": float(scores[stored]),
         "mean_class_top1": mean_class_top1(details["per_class"]),
     }
-    unreadable = [{"image": str(draws.files[n]), "reason": flaw} for n, flaw in flaws.items()]
+    unreadable = [{"image": str(draws.files[n]), "reason": flaws[n]} for n in sorted(flaws)]
     facts = {"top1_by_draw": scores.tolist(), "stored_draw": stored, "unreadable": unreadable}
     return Outcome(0, metrics, details | facts | {"eval_images": len(val)})
 
 
 def fit_ridge(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """Returns the weight (classes, channels) and the bias that regress on one-hot labels."""
-    inputs = features.double() - (mean := features.double().mean(0))
-    penalty = RIDGE * inputs.square().sum(1).mean() + 1e-12
-    is_wide = len(inputs) < inputs.shape[1]  # the smaller of two equivalent systems is solved
-    gram = inputs @ inputs.T if is_wide else inputs.T @ inputs
-    gram.diagonal().add_(penalty)
-    by_image = (  # (images, channels)
-        torch.linalg.solve(gram, inputs) if is_wide else torch.linalg.solve(gram, inputs.T).T
-    )
-    weight = by_image.new_zeros(classes, inputs.shape[1]).index_add_(0, labels, by_image)
-    bias = labels.bincount(minlength=classes) / len(labels) - weight @ mean
+    inputs = features.double()
+    penalty = RIDGE * float(inputs.var(0, correction=0).sum()) + 1e-12
+    weight, bias = ridge_with_bias(inputs, one_hot(labels, classes), penalty)
     return (LOGIT_SCALE * weight).float(), (LOGIT_SCALE * bias).float()
 
 

@@ -24,16 +24,6 @@ class Svm(NamedTuple):
     bias: float
 
 
-def average_precisions(
-    train: Labelled, test: Labelled, svm: SvmConfig, world: World
-) -> list[float | None]:
-    """Trains an SVM per class, and returns every class's test AP in percent on every rank.
-
-    A class that cannot be scored gets None.
-    """
-    return precisions_of(decision_values(train, test, svm, world), test[1])
-
-
 def precisions_of(values: Sequence[np.ndarray | None], labels: np.ndarray) -> list[float | None]:
     """Returns each class's AP in percent from its decision values, without difficult images."""
     from sklearn.metrics import average_precision_score

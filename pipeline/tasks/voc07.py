@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,18 +12,17 @@ import torch
 
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles
-from pipeline.data.images.value_range import Scaling
 from pipeline.data.sources import voc
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
-from pipeline.model.classifier import Classifier, HeadSpec
+from pipeline.model.classifier import Classifier
 from pipeline.model.formats.native import save_classifier
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.tasks import svm
 from pipeline.tasks.base import DatasetSummary, PreparedTask, RunContext, TransferTask
-from pipeline.tasks.features import checked_features, load_own_share
+from pipeline.tasks.features import features_of, require_unchanged
 from pipeline.train.device import choose_precision
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
@@ -44,7 +42,7 @@ class Voc07(TransferTask):
 
     def prepare(self, context: RunContext) -> PreparedTask:
         """Returns the SVM evaluation, which trains no weights."""
-        return PreparedTask(partial(evaluate, self.labels, self.images, context.scaling))
+        return PreparedTask(partial(_evaluate, self.labels, self.images))
 
 
 @dataclass(frozen=True)
@@ -60,14 +58,14 @@ class VocLabels:
     def read(root: Location, fitted: str = "trainval", scored: str = "test") -> VocLabels:
         """Reads the two named splits of VOC2007."""
         year = voc.require_voc2007(root)
-        splits = [voc.read_split(year, name) for name in (fitted, scored)]
-        classes, images = voc.classes_of(splits), splits[0].images + splits[1].images
+        splits = voc.read_splits([(year, fitted), (year, scored)])
+        classes, (first, second) = splits[0].classes, (split.samples() for split in splits)
+        images, edge = first + second, len(first)
         labels = np.full((len(images), len(classes)), svm.NEGATIVE, dtype=np.int8)
         for row, image in zip(labels, images, strict=True):
-            for thing in image.objects:
-                place = classes.index(thing.name)
-                row[place] = max(row[place], svm.DIFFICULT if thing.difficult else svm.POSITIVE)
-        edge = len(splits[0].images)
+            for thing in image.boxes.things:
+                own = svm.DIFFICULT if thing.difficult else svm.POSITIVE
+                row[thing.label] = max(row[thing.label], own)
         if not any(svm.can_be_scored(each[:edge], each[edge:]) for each in labels.T):
             raise UsageError(
                 f"{year}: no class has positives and negatives in {fitted} and a positive in "
@@ -85,28 +83,28 @@ class VocLabels:
         return (features[:edge], self.labels[:edge]), (features[edge:], self.labels[edge:])
 
 
-def evaluate(
-    data: VocLabels,
-    images: ImageFiles,
-    scaling: Scaling,
-    backbone: Backbone,
-    config: Config,
-    run: RunFolder,
-    world: World,
+def _evaluate(
+    data: VocLabels, images: ImageFiles, backbone: Backbone, config: Config, run: Run, world: World
 ) -> Outcome:
     """Returns a backbone's mAP. The features are stored, so that a resume skips extracting them."""
     stored = run.location / f"features-v{FEATURES_VERSION}.safetensors"
     if world.broadcast(stored.is_file()):
         features = safetensors.numpy.load(stored.read_bytes())["features"]
     else:
-        batches = load_own_share(data.files, config, world, scaling)
-        features = checked_features(backbone, batches, len(data.files), images, config, world)
+        features = features_of(data.files, backbone, config, world)
+        require_unchanged(images, world)
         if world.is_rank_zero:
             stored.write_bytes(safetensors.numpy.save({"features": features}))
     train, test = data.split(features)
     svms = svm.fit_svms(train, config.svm, world)
     if world.is_rank_zero:
-        save_classifier(_as_classifier(backbone, data.classes, svms, config, world), run.model)
+        fitted = {name: each for name, each in zip(data.classes, svms, strict=True) if each}
+        weight, bias = (torch.tensor(np.array(each)) for each in zip(*fitted.values(), strict=True))
+        precision = choose_precision(config.train.precision, world.device).name
+        model = Classifier.on_unit_features(
+            backbone, list(fitted), weight, bias, precision=precision, multilabel=True
+        )
+        save_classifier(model, run.model)
     precisions = svm.precisions_of(svm.outputs_of(svms, train, test), test[1])
     scores = dict(zip(data.classes, precisions, strict=True))
     unscored = [name for name, score in scores.items() if score is None]
@@ -117,20 +115,3 @@ def evaluate(
         )
     details = {"per_class_AP": scores, "classes_without_positives": unscored}
     return Outcome(0, {"mAP": svm.mean_ap(list(scores.values()))}, details)
-
-
-def _as_classifier(
-    backbone: Backbone,
-    classes: Sequence[str],
-    svms: Sequence[svm.Svm | None],
-    config: Config,
-    world: World,
-) -> Classifier:
-    """Returns the backbone with the SVMs as its head. A class without one is left out."""
-    fitted = {name: each for name, each in zip(classes, svms, strict=True) if each}
-    precision = choose_precision(config.train.precision, world.device).name
-    head = HeadSpec(unit_features=True, multilabel=True, precision=precision)
-    model = Classifier(backbone, list(fitted), head, config.data)
-    weight, bias = (torch.tensor(np.array(each)) for each in zip(*fitted.values(), strict=True))
-    model.head.load_state_dict({"weight": weight, "bias": bias})
-    return model

@@ -19,7 +19,6 @@ from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
 import pipeline
-from pipeline.config import DataConfig
 from pipeline.data.images.decoding import decode
 from pipeline.data.scenes.drawing import scene
 from pipeline.io.storage import Location
@@ -27,7 +26,7 @@ from pipeline.model.classifier import Classifier, HeadSpec
 from pipeline.model.formats import onnx as onnx_format
 from pipeline.model.formats import timm as timm_format
 from pipeline.model.formats.native import save_backbone, save_classifier
-from pipeline.tasks.stored_classifier import load_classifier
+from pipeline.tasks.stored import load_classifier
 from pipeline.tracking.client import connect
 from tests.support.command import REPOSITORY, Virtex
 from tests.support.proxy import proxy_for
@@ -166,12 +165,12 @@ def test_a_timm_export_is_a_backbone_again(elsewhere, name):
 @pytest.mark.parametrize("name", ["registers", "convnext", "swin", "efficientnet", "mobilenet"])
 def test_timm_loads_each_family_with_a_classifier_at_another_size(tmp_path, name):
     timm_folder(tmp_path / "in", name)
-    data = DataConfig(image_size=MODELS[name][2])
-    model = Classifier(pipeline.load_backbone(tmp_path / "in"), "abc", data=data).eval()
+    model = Classifier(pipeline.load_backbone(tmp_path / "in"), "abc").eval()
+    model.backbone.spec = replace(model.backbone.spec, image_size=MODELS[name][2])
     timm_format.write_timm_folder(model, tmp_path)
     theirs = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
     images = torch.randn(2, *timm.data.resolve_model_data_config(theirs)["input_size"])
-    assert images.shape[-1] == data.image_size
+    assert images.shape[-1] == MODELS[name][2]
     torch.testing.assert_close(theirs(images), model(images))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pipeline.report.datasets import MAX_CLASSES
-from pipeline.tasks.class_scores import class_scores
+from pipeline.tasks.labelled import class_scores
 
 pytestmark = pytest.mark.usefixtures("untracked")
 

@@ -16,8 +16,8 @@ from pipeline.data.content import Hasher
 from pipeline.io.storage import Location
 from pipeline.runtime.arguments import config
 from pipeline.tasks.base import open_task
-from pipeline.tasks.class_scores import MOST_CLASSES_IN_MATRIX, class_scores
 from pipeline.tasks.few_shot import LOGIT_SCALE, RIDGE, fit_ridge
+from pipeline.tasks.labelled import MOST_CLASSES_IN_MATRIX, class_scores
 from tests.support.sources import class_folders, encoded, tiff, write_files
 from tests.support.timm_models import timm_folder
 
@@ -93,6 +93,21 @@ def test_predict_gives_the_score_of_the_papers_tasks(virtex, tints, vit, tmp_pat
     assert 50 < found < 100 and found == pytest.approx(result["metrics"]["top1"])
 
 
+def test_linear_reads_an_image_once_to_identify_it_and_once_to_shard_it(virtex, tints, monkeypatch):
+    def read_bytes(file):
+        reads[file.path] += file.name.endswith(".png")
+        return real(file)
+
+    reads, real = Counter(), Location.read_bytes
+    monkeypatch.setattr(Location, "read_bytes", read_bytes)
+    linear = virtex("transfer", "linear", "--backbone", "random", "--data", tints, *SMALL).json
+    assert Counter((+reads).values()) == {2: 120}
+
+    imagenet = virtex("transfer", "imagenet", "--backbone", "random", "--data", tints, *SMALL).json
+    assert Counter((+reads).values()) == {2: 120}, "it has the same hold-out and shards"
+    assert imagenet["dataset"] == linear["dataset"] and imagenet["eval_images"] == 24
+
+
 def test_few_shot_reports_its_draws_and_keeps_the_one_nearest_the_mean(virtex, tints):
     command = "transfer", "few-shot", "--backbone", "random", "--data", tints, *SMALL
     result = virtex(*command, "few_shot.shots=2", "few_shot.draws=6").json
@@ -121,7 +136,7 @@ def test_few_shot_on_a_table_goes_on_without_an_image_that_does_not_decode(virte
     assert (result["eval_images"], result["dataset_name"]) == (3, "owls")
     assert (result["draws"], result["metrics"]["top1_std"]) == (1, None)  # all draws would be alike
     with open(result["left_out_file"]) as listed:
-        assert [row["image"] for row in csv.DictReader(listed)] == ["gone.png"]
+        assert [Path(row["image"]).name for row in csv.DictReader(listed)] == ["gone.png"]
 
 
 def test_predict_scales_deep_images_as_the_run_did(virtex, tmp_path):

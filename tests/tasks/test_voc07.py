@@ -67,7 +67,8 @@ def test_difficult_images_are_ignored_at_test():
 
     def score(top_label):
         test = np.array([[2.0], [1.0], [-1.0]]), np.array([[top_label], [1], [-1]])
-        return svm.average_precisions(train, test, SvmConfig(), World.single_process())
+        values = svm.decision_values(train, test, SvmConfig(), World.single_process())
+        return svm.precisions_of(values, test[1])
 
     assert (score(svm.DIFFICULT), score(svm.NEGATIVE)) == ([100], [50])
 

@@ -251,13 +251,13 @@ def check_mlflow(storage: Location, experiment: str, is_driver: bool) -> Finding
 
 def check_detectron2() -> Finding:
     """Checks that the detection libraries import. A missing one is only a warning."""
-    from pipeline.tasks.detection.libraries import require_libraries
+    from pipeline.tasks.detection.task import require_libraries
 
     try:
-        require_libraries("lvis")
+        require_libraries("detect")
     except UsageError as error:
         return Finding("warning", "Not every detection task can run.", str(error))
-    return Finding("ok", "imports, with pycocotools and lvis")
+    return Finding("ok", "imports, with pycocotools")
 
 
 def check_shared_memory(gpus: int) -> Finding:

@@ -1,26 +1,39 @@
 """Fine-tunes a detector with the shared training loop, and evaluates it."""
 
+import io
 import logging
-from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 
 import torch
+from detectron2.evaluation.coco_evaluation import instances_to_coco_json
+from detectron2.structures import Instances
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
 from pipeline.config import Config
-from pipeline.data.images.value_range import Scaling
+from pipeline.data.content import ImageFiles
+from pipeline.data.image_set import Boxes, Sample
 from pipeline.data.order import micro_batches
 from pipeline.data.seeds import seed_for
+from pipeline.inference.map_images import image_batches, map_images
 from pipeline.model.backbone import Backbone
-from pipeline.runs.folder import RunFolder
-from pipeline.tasks.detection.batches import TrainingBatches
-from pipeline.tasks.detection.dataset import Dataset, Split
+from pipeline.runs.run import Run
+from pipeline.tasks.detection.batches import Input, TrainingBatches, resized_input
+from pipeline.tasks.detection.datasets import Dataset
 from pipeline.tasks.detection.detector import Detector
-from pipeline.tasks.detection.prediction import predict
-from pipeline.tasks.detection.protocol import protocol_of
-from pipeline.tasks.detection.scoring import Scores, score
+from pipeline.tasks.detection.predictor import as_objects, draw
+from pipeline.tasks.detection.protocol import DetectionProtocol
+from pipeline.tasks.detection.rotation import read_annotated
+from pipeline.tasks.detection.scoring import (
+    LVIS_MAX_DETECTIONS,
+    Detection,
+    Scores,
+    score,
+    verified_classes,
+)
 from pipeline.tasks.detection.settings import detector_settings
-from pipeline.tasks.detection.stored import DetectorSpec, save_detector
+from pipeline.tasks.detection.stored import DetectorSpec, StoredDetector
+from pipeline.tasks.features import require_unchanged
 from pipeline.train.loader import load_batches
 from pipeline.train.loop import train
 from pipeline.train.task import Evaluation, Metrics, Outcome, Task
@@ -28,27 +41,30 @@ from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
 
+CONFIDENT = 0.5
+FEWEST, MOST = 3, 20
+"""Limits on the detections drawn. A detector without confident ones still shows its best."""
+
 
 class Finetuning:
     """One rank's detector, batches and evaluation during a detection run."""
 
     def __init__(
         self,
-        task: str,
+        protocol: DetectionProtocol,
         dataset: Dataset,
         supervised: bool,
         backbone: Backbone,
         config: Config,
-        run: RunFolder,
+        run: Run,
         world: World,
-        scaling: Scaling = None,
     ) -> None:
         if config.train.compiles and world.is_rank_zero:
             key = "train.cuda_graphs" if config.train.cuda_graphs is True else "train.compile"
-            log.warning("%s has no effect on %s, whose shapes change each step.", key, task)
+            log.warning("%s has no effect on a detector, whose shapes change each step.", key)
         self.config = replace(config, train=replace(config.train, compile=False, cuda_graphs=False))
-        self.protocol = protocol_of(task).for_dataset(dataset)
-        self.backbone, self.run, self.world, self.scaling = backbone, run, world, scaling
+        self.protocol = protocol.for_dataset(dataset)
+        self.backbone, self.run, self.world = backbone, run, world
         cfg = detector_settings(
             self.protocol,
             backbone.spec,
@@ -61,26 +77,23 @@ class Finetuning:
         self.spec = DetectorSpec.of(cfg, backbone.spec, dataset, config)
         self.detector = Detector(cfg, backbone.spec, config.model.freeze)
         self.detector.start_from(backbone)
-        self.steps = config.train.total_steps(len(dataset.train.records))
+        samples, threshold = dataset.train.samples(), cfg.DATALOADER.REPEAT_THRESHOLD
+        self.steps = config.train.total_steps(len(samples))
         self.batches = TrainingBatches(
-            dataset.train.records,
-            cfg.DATALOADER.REPEAT_THRESHOLD,
-            config,
-            scaling,
-            fill_masks=bool(dataset.masks),
+            samples, threshold, config, backbone.preprocessing, fill_masks=bool(dataset.masks)
         )
-        # The batches keep a packed copy of the training records; these would take gigabytes.
-        self.dataset = replace(dataset, train=Split((), dataset.train.listed_in))
+        # The batches keep a packed copy of the training samples; these would take gigabytes.
+        self.dataset = replace(dataset, train=replace(dataset.train, entries=()))
         self.latest: Scores | None = None
 
-    def complete(self, check_images: Callable[[], None]) -> Outcome:
+    def complete(self, images: ImageFiles) -> Outcome:
         """Trains to the last step, stores the model, updates the backbone, and returns the scores.
 
-        `check_images` runs before each regular checkpoint, which must not hold steps on other data.
+        The `images` are checked before each checkpoint, which must not hold steps on other data.
         """
 
         def check(step: int) -> Metrics:
-            check_images()
+            require_unchanged(images, self.world)
             return {}
 
         settings = self.config.train
@@ -95,7 +108,7 @@ class Finetuning:
         scores = self.latest or self._score(progress.step)
         self.detector.copy_into(self.backbone)
         if self.world.is_rank_zero:
-            save_detector(self.detector, self.spec, self.run.model)
+            StoredDetector(self.detector, self.spec).save(self.run.model)
         details = {
             "per_class": scores.by_class,
             "per_class_AP": {name: ap for name, ap in scores.per_class.items() if ap is not None},
@@ -132,18 +145,62 @@ class Finetuning:
         self.detector.eval()
 
     def _score(self, step: int) -> Scores:
-        """Scores the validation images, saves pictures, and returns the scores on every rank."""
-        dataset, records, world = self.dataset, self.dataset.val.records, self.world
-        detections, pictures, records = predict(
-            self.protocol, self.detector, records, dataset.classes, self.config, world, self.scaling
+        """Scores the validation images, saves pictures, and returns the scores on every rank.
+
+        Images are processed one at a time and in fp32, so that no score depends on padding or on
+        the hardware.
+        """
+        samples, sizes, world = self.dataset.val.samples(), self.config.detection, self.world
+
+        def load(sample: Sample) -> Input:
+            image, upright = read_annotated(sample, self.backbone.preprocessing)
+            resized = resized_input(image, sizes.test_short_side, sizes.max_long_side)
+            return resized | {"truth": upright.boxes}
+
+        workers = self.config.data.loader_workers
+        inputs = image_batches(
+            samples,
+            load,
+            1,
+            world,
+            workers=workers,
+            collate=lambda one: one[0],
+            progress="Detecting",
         )
+        own: list[tuple[Boxes, list[Detection], bytes]] = []
+        for each, (output,) in map_images(lambda x: self.detector.inference([x]), inputs, world):
+            (position,), truth, found = each["positions"], each["truth"], output["instances"]
+            picture = self._picture(samples[position], found) if position < sizes.pictures else b""
+            own.append((truth, as_detections(self.protocol, found, truth, position), picture))
+        truths, detections, pictures = zip(*chain(*world.gather(own)), strict=True)
         scores = None
         if world.is_rank_zero:
-            for number, picture in enumerate(pictures, 1):
-                (self.run.pictures / f"step-{step:09d}-detections-{number}.jpg").write_bytes(
-                    picture
-                )
-            scores = score(self.protocol, records, detections, dataset.classes, dataset.frequencies)
+            for number, picture in enumerate(filter(None, pictures), 1):
+                file = self.run.pictures / f"step-{step:09d}-detections-{number}.jpg"
+                file.write_bytes(picture)
+            classes, frequencies = self.dataset.classes, self.dataset.frequencies
+            evaluator, masks = self.protocol.evaluator, self.protocol.masks
+            scores = score(
+                evaluator, truths, [*chain(*detections)], classes, frequencies, masks=masks
+            )
         scores = world.broadcast(scores)
         assert scores
         return scores
+
+    def _picture(self, sample: Sample, found: Instances) -> bytes:
+        """Returns a JPEG of an image with its best detections, which are sorted best first."""
+        image, _ = read_annotated(sample, self.backbone.preprocessing)
+        shown = min(max(int((found.scores >= CONFIDENT).sum()), FEWEST), MOST)
+        classes, file = self.dataset.classes, io.BytesIO()
+        draw(image, as_objects(found[:shown], classes), classes).save(file, "JPEG", quality=90)
+        return file.getvalue()
+
+
+def as_detections(
+    protocol: DetectionProtocol, found: Instances, truth: Boxes, position: int
+) -> list[Detection]:
+    """Converts one image's instances, sorted best first, to COCO's results format."""
+    if protocol.federated:  # what the evaluator would ignore need not be encoded and sent
+        found, judged = found[:LVIS_MAX_DETECTIONS], list(verified_classes(truth))
+        found = found[torch.isin(found.pred_classes, found.pred_classes.new_tensor(judged))]
+    return list(instances_to_coco_json(found.to("cpu"), position))

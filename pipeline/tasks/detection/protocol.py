@@ -1,13 +1,13 @@
-"""What differs between detection tasks, and the detectron2 settings of the two R-CNNs."""
+"""What differs between the detection tasks: their data, their R-CNN and their evaluator."""
 
-import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pipeline.data.content import Hasher
 from pipeline.io.storage import Location
-from pipeline.task_table import TRANSFER_TASKS
-from pipeline.tasks.detection.dataset import Dataset, Detection, Precisions, Record
+from pipeline.tasks.detection import datasets, scoring
+from pipeline.tasks.detection.datasets import Dataset
 
 _EVERY_TASK = {"MODEL.BACKBONE.FREEZE_AT": 0, "MODEL.RESNETS.NORM": "SyncBN"}
 _STAGES = ["res2", "res3", "res4", "res5"]
@@ -42,18 +42,15 @@ FASTER_RCNN_C4 = {
 class DetectionProtocol:
     """How one detection task reads its data, builds its detector and scores it."""
 
-    reader: Callable[[Location], Dataset]
+    reader: Callable[[Location, Hasher], Dataset]
     """Reads the dataset from its root folder."""
-    evaluator: Callable[[Sequence[Record], Sequence[Detection], bool], Precisions]
-    """Returns each class's average precisions: of the masks if given True, else of the boxes."""
+    evaluator: scoring.Evaluator
     settings: Mapping[str, Any]
     """The detectron2 settings that differ from its defaults."""
     masks: bool
     """True if masks are trained and scored as well as boxes."""
     supervised_settings: Mapping[str, Any] = field(default_factory=dict)
     """Further settings for when the backbone is the ImageNet baseline."""
-    libraries: tuple[str, ...] = ()
-    """The modules that the task needs beside detectron2 and pycocotools."""
     federated: bool = False
     """True if each image is annotated for only some of the classes, as in LVIS."""
     coco_images: bool = False
@@ -72,7 +69,39 @@ class DetectionProtocol:
         return replace(self, masks=dataset.masks, settings={**self.settings, **heads})
 
 
-def protocol_of(task: str) -> DetectionProtocol:
-    """Returns the protocol of the detection task with this name in the task table."""
-    protocol: DetectionProtocol = pkgutil.resolve_name(TRANSFER_TASKS[task].implementation).protocol
-    return protocol
+PROTOCOLS = {
+    "coco": DetectionProtocol(
+        reader=datasets.read_coco,
+        evaluator=scoring.coco_precisions,
+        settings=MASK_RCNN_FPN,
+        masks=True,
+        coco_images=True,
+    ),
+    "lvis": DetectionProtocol(
+        reader=datasets.read_lvis,
+        evaluator=scoring.lvis_precisions,
+        settings={
+            **MASK_RCNN_FPN,
+            "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 1e-4,
+            "TEST.DETECTIONS_PER_IMAGE": scoring.LVIS_MAX_DETECTIONS,
+            "DATALOADER.REPEAT_THRESHOLD": 0.001,
+        },
+        masks=True,
+        supervised_settings={"MODEL.RESNETS.NORM": "FrozenBN", "MODEL.FPN.NORM": ""},
+        federated=True,
+        coco_images=True,
+    ),
+    "voc-det": DetectionProtocol(
+        reader=datasets.read_voc,
+        evaluator=scoring.voc_precisions,
+        settings=FASTER_RCNN_C4,
+        masks=False,
+    ),
+    "detect": DetectionProtocol(
+        reader=datasets.read_own,
+        evaluator=scoring.own_precisions,
+        settings=MASK_RCNN_FPN,
+        masks=False,
+    ),
+}
+"""By the task's name. A new detection task needs an entry here, and one in the task table."""

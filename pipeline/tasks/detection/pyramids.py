@@ -15,7 +15,6 @@ from detectron2 import modeling
 from detectron2.config import CfgNode
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from pipeline.errors import UsageError
 from pipeline.model.backbone import BackboneSpec
@@ -139,7 +138,7 @@ def timm_pyramid(spec: BackboneSpec, cfg: CfgNode, freeze: float) -> modeling.Ba
     if norm == "SyncBN":  # it stays so only on GPUs
         convert_sync_batchnorm(model.timm_model)
     for module in model.modules():
-        if norm == "FrozenBN" and isinstance(module, _BatchNorm):
+        if norm == "FrozenBN" and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.requires_grad_(False)
     model.freeze(freeze, batch_norm=norm == "FrozenBN")
     return pyramid.train()

@@ -1,4 +1,4 @@
-"""Scores detections with the official evaluators of COCO, LVIS and VOC.
+"""Scores detections by the rules of COCO, LVIS and VOC, with detectron2's and COCO's evaluators.
 
 Each evaluator imports its library only when called.
 """
@@ -6,7 +6,7 @@ Each evaluator imports its library only when called.
 import io
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.tasks.detection.dataset import Detection, Precisions, Record, Thing
-from pipeline.tasks.detection.libraries import lvis_compatibility
-from pipeline.tasks.detection.protocol import DetectionProtocol
+from pipeline.data.image_set import Boxes, Thing
 
+Detection = dict[str, Any]
+"""A COCO result object. `image_id` is the image's position, and `category_id` the label."""
+Precisions = dict[int, np.ndarray]
+"""By label, the average precision at each IoU threshold."""
+Evaluator = Callable[[Sequence[Boxes], Sequence[Detection], bool], Precisions]
+"""Returns each class's average precisions: of the masks if given True, else of the boxes."""
+
+LVIS_MAX_DETECTIONS = 300
 _FREQUENCIES = {"r": "rare", "c": "common", "f": "frequent"}
 
 IOU_THRESHOLDS = range(50, 100, 5)
@@ -36,17 +42,19 @@ class Scores:
 
 
 def score(
-    protocol: DetectionProtocol,
-    records: Sequence[Record],
+    evaluator: Evaluator,
+    truth: Sequence[Boxes],
     detections: Sequence[Detection],
     classes: Sequence[str],
     frequencies: Sequence[str] = (),
+    *,
+    masks: bool,
 ) -> Scores:
-    """Returns the reported metrics and each class's AP for the detections on these records."""
+    """Returns the reported metrics and each class's AP for the detections on these images."""
     metrics: dict[str, float | None] = {}
     by_class: dict[str, dict[str, float | None]] = {}
-    for kind in ("box", "mask") if protocol.masks else ("box",):
-        found = protocol.evaluator(records, detections, kind == "mask")
+    for kind in ("box", "mask") if masks else ("box",):
+        found = evaluator(truth, detections, kind == "mask")
         metrics[f"{kind}_AP"] = _mean_percent(found.values())
         for overlap in (50, 75):
             column = IOU_THRESHOLDS.index(overlap)
@@ -69,21 +77,16 @@ def _mean_percent(precisions: Iterable[np.ndarray | float]) -> float | None:
 
 
 def coco_precisions(
-    records: Sequence[Record], detections: Sequence[Detection], masks: bool
+    truth: Sequence[Boxes], detections: Sequence[Detection], masks: bool
 ) -> Precisions:
     """Returns each class's average precisions by COCO's rules."""
     from detectron2.evaluation.fast_eval_api import COCOeval_opt
-    from pycocotools.coco import COCO
 
-    labels = _scored_labels(records)
+    labels = _scored_labels(truth)
     if not detections or not labels:
         return _zero_precisions(labels)
     with redirect_stdout(io.StringIO()):
-        truth = COCO()
-        truth.dataset = _ground_truth_json(records, labels)
-        truth.createIndex()
-        results = truth.loadRes(_copy_detections(detections, masks))
-        evaluation = COCOeval_opt(truth, results, "segm" if masks else "bbox")
+        evaluation = COCOeval_opt(*_as_coco(truth, detections, labels, masks))
         evaluation.params.areaRng, evaluation.params.maxDets = [[0, np.inf]], [100]
         evaluation.evaluate()
         evaluation.accumulate()
@@ -92,7 +95,7 @@ def coco_precisions(
 
 
 def own_precisions(
-    records: Sequence[Record], detections: Sequence[Detection], masks: bool
+    truth: Sequence[Boxes], detections: Sequence[Detection], masks: bool
 ) -> Precisions:
     """Returns each class's average precisions by COCO's rules, for the user's own annotations.
 
@@ -105,60 +108,55 @@ def own_precisions(
             return replace(thing, crowd=True, mask=thing.outline)
         return replace(thing, crowd=True) if thing.difficult else thing
 
-    records = [replace(record, things=tuple(map(scored, record.things))) for record in records]
-    return coco_precisions(records, detections, masks)
+    truth = [replace(image, things=tuple(map(scored, image.things))) for image in truth]
+    return coco_precisions(truth, detections, masks)
 
 
 def lvis_precisions(
-    records: Sequence[Record], detections: Sequence[Detection], masks: bool
+    truth: Sequence[Boxes], detections: Sequence[Detection], masks: bool
 ) -> Precisions:
-    """Returns each class's average precisions by LVIS's rules.
+    """Returns each class's average precisions by LVIS's rules, which are COCO's with two changes.
 
-    Each class is evaluated separately, on the images that are labelled for it. That gives the same
-    scores as one evaluation of everything, which would visit all 24 million pairs of an image and a
-    class in LVIS v1.
+    A class is scored only on the images that were checked for it. Where only some of its objects
+    are annotated, a detection that matches none is ignored.
     """
-    from lvis import LVIS, LVISEval, LVISResults
+    from pycocotools.cocoeval import COCOeval
 
-    class InMemory(LVIS):
-        def _load_json(self, content: Any) -> Any:
-            return content
-
-    labels = _scored_labels(records)
-    if not detections:
+    # Like LVIS's own evaluator, this passes over objects and detections without an area.
+    truth = [replace(each, things=tuple(t for t in each.things if t.area > 0)) for each in truth]
+    labels = _scored_labels(truth)
+    if not detections or not labels:
         return _zero_precisions(labels)
-    judged_on = defaultdict(list)
-    for position, record in enumerate(records):
-        for label in verified_classes(record):
-            judged_on[label].append(position)
-    content, found = _ground_truth_json(records, labels), {}
-    with lvis_compatibility():
-        truth, bare = InMemory(content), InMemory(content | {"annotations": []})
-        results = LVISResults(
-            bare, _copy_detections(detections, masks)
-        )  # it copies what it is given
-        for label in labels:
-            evaluation = LVISEval(truth, results, "segm" if masks else "bbox")
-            evaluation.params.cat_ids, evaluation.params.img_ids = [label], judged_on[label]
-            evaluation.params.area_rng = [[0, np.inf]]
+    checked_on = defaultdict(list)
+    for position, image in enumerate(truth):
+        for label in verified_classes(image):
+            checked_on[label].append(position)
+    found = {}
+    with redirect_stdout(io.StringIO()):
+        evaluation = COCOeval(*_as_coco(truth, detections, labels, masks))
+        params = evaluation.params
+        params.areaRng, params.maxDets = [[1e-12, np.inf]], [LVIS_MAX_DETECTIONS]
+        for label in labels:  # all at once would visit 24 million pairs of an image and a class
+            params.catIds, params.imgIds = [label], checked_on[label]
             evaluation.evaluate()
+            for each in filter(None, evaluation.evalImgs):
+                if label in truth[each["image_id"]].partly_labelled:
+                    each["dtIgnore"] |= each["dtMatches"] == 0
             evaluation.accumulate()
-            precision = evaluation.eval["precision"][..., 0, 0]  # (overlaps, recalls)
-            if precision.min() >= 0:  # lvis passes over objects without an area
-                found[label] = precision.mean(1)
+            found[label] = evaluation.eval["precision"][..., 0, 0, 0].mean(1)
     return found
 
 
-def verified_classes(record: Record) -> set[int]:
+def verified_classes(image: Boxes) -> set[int]:
     """Returns the classes known to be present in an image or absent from it.
 
     LVIS ignores detections of any other class, because nobody checked the image for it.
     """
-    return {*record.absent, *(thing.label for thing in record.things)}
+    return {*image.absent, *(thing.label for thing in image.things)}
 
 
 def voc_precisions(
-    records: Sequence[Record], detections: Sequence[Detection], masks: bool = False
+    truth: Sequence[Boxes], detections: Sequence[Detection], masks: bool = False
 ) -> Precisions:
     """Returns each class's average precisions by VOC 2007's 11-point rule.
 
@@ -173,12 +171,12 @@ def voc_precisions(
     found = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        (folder / "images").write_text("\n".join(map(str, range(len(records)))))
-        for position, record in enumerate(records):
-            objects = "".join(map(_voc_object, record.things))
+        (folder / "images").write_text("\n".join(map(str, range(len(truth)))))
+        for position, image in enumerate(truth):
+            objects = "".join(map(_voc_object, image.things))
             (folder / f"{position}.xml").write_text(f"<annotation>{objects}</annotation>")
         files = [str(folder / name) for name in ("{}.txt", "{}.xml", "images")]
-        for label in _scored_labels(records):
+        for label in _scored_labels(truth):
             (folder / f"{label}.txt").write_text("".join(lines[label]))
             found[label] = np.array(
                 [
@@ -190,9 +188,9 @@ def voc_precisions(
     return found
 
 
-def _scored_labels(records: Sequence[Record]) -> list[int]:
+def _scored_labels(truth: Sequence[Boxes]) -> list[int]:
     """Returns the labels that have an object that is neither a crowd nor difficult."""
-    things = (thing for record in records for thing in record.things)
+    things = (thing for image in truth for thing in image.things)
     return sorted({thing.label for thing in things if not thing.crowd and not thing.difficult})
 
 
@@ -201,30 +199,20 @@ def _zero_precisions(labels: Sequence[int]) -> Precisions:
     return {label: np.zeros(len(IOU_THRESHOLDS)) for label in labels}
 
 
-def _copy_detections(detections: Sequence[Detection], masks: bool) -> list[Detection]:
-    """Returns copies of the detections with only masks or only boxes. Evaluators modify them."""
-    unused = "bbox" if masks else "segmentation"
-    return [{key: value for key, value in each.items() if key != unused} for each in detections]
+def _as_coco(
+    truth: Sequence[Boxes], detections: Sequence[Detection], labels: Sequence[int], masks: bool
+) -> tuple[Any, Any, str]:
+    """Returns the arguments of COCO's evaluators: the annotations, the results and the IoU type."""
+    from pycocotools.coco import COCO
 
-
-def _ground_truth_json(records: Sequence[Record], labels: Sequence[int]) -> dict[str, Any]:
-    """Returns the records as annotations that both COCO's and LVIS's evaluators read."""
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
-    for position, record in enumerate(records):
-        assert record.size
-        width, height = record.size
-        images.append(
-            {
-                "id": position,
-                "width": width,
-                "height": height,
-                "neg_category_ids": record.absent,
-                "not_exhaustive_category_ids": record.partly_labelled,
-            }
-        )
+    for position, image in enumerate(truth):
+        assert image.size
+        width, height = image.size
+        images.append({"id": position, "width": width, "height": height})
         empty = {"size": [height, width], "counts": [height * width]}
-        for thing in record.things:
+        for thing in image.things:
             mask = [p.tolist() for p in thing.mask] if isinstance(thing.mask, list) else thing.mask
             annotations.append(
                 {
@@ -237,9 +225,13 @@ def _ground_truth_json(records: Sequence[Record], labels: Sequence[int]) -> dict
                     "iscrowd": int(thing.crowd),
                 }
             )
-    # lvis asks for a frequency. The groups' scores are means that `score` takes.
-    categories = [{"id": label, "frequency": "f"} for label in labels]
-    return {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    coco = COCO()
+    coco.dataset = {"info": {}, "images": images, "annotations": annotations}
+    coco.dataset["categories"] = [{"id": label} for label in labels]
+    coco.createIndex()
+    unused = "bbox" if masks else "segmentation"
+    copies = [{key: value for key, value in each.items() if key != unused} for each in detections]
+    return coco, coco.loadRes(copies), "segm" if masks else "bbox"
 
 
 def _voc_corners(box: Sequence[float]) -> tuple[float, ...]:

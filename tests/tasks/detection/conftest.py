@@ -9,8 +9,8 @@ from pipeline.model.backbone_sources import find_backbone
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
 from pipeline.runs.run import Run
-from pipeline.tasks import detection
 from pipeline.tasks.base import open_task
+from pipeline.tasks.detection.protocol import PROTOCOLS
 from pipeline.train.world import World
 
 pytest.importorskip("detectron2")
@@ -27,6 +27,10 @@ SMALL_DETECTOR = (
     "MODEL.ROI_MASK_HEAD.CONV_DIM=32",
     "TEST.DETECTIONS_PER_IMAGE=4",
 )
+
+
+def read_dataset(task, root):
+    return PROTOCOLS[task].reader(Location.parse(root), Hasher())
 
 
 @pytest.fixture(scope="session")
@@ -53,8 +57,7 @@ def finetuned(tmp_path, configured):
         backbone = find_backbone("random", storage, config).load().module()
         run, root = Run(storage, name), Location.parse(root)
         data = open_task(task, root, config, Hasher(storage))
-        planned = task, data.summary.identity, data.images, None, supervised
-        outcome = detection.finetune(*planned, backbone, config, run, World.single_process())
+        outcome = data.measure(supervised, backbone, config, run, World.single_process())
         return outcome, backbone, run
 
     return finetune

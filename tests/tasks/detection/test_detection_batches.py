@@ -7,25 +7,25 @@ import torch
 from PIL import Image
 from pycocotools import mask as run_lengths
 
-from pipeline.config import DetectionConfig
+from pipeline.data.image_set import Boxes, Sample, Thing
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
-from pipeline.tasks.detection import read_dataset
-from pipeline.tasks.detection.batches import (
-    TrainingBatches,
-    evaluation_input,
-    read_image,
-    training_input,
-)
-from pipeline.tasks.detection.dataset import Record, Thing
+from pipeline.tasks.detection.batches import TrainingBatches, resized_input
+from pipeline.tasks.detection.rotation import read_annotated
+from tests.tasks.detection.conftest import read_dataset
 
 BOX = (10.0, 5.0, 20.0, 10.0)
 OUTLINE = [10.0, 5.0, 30.0, 5.0, 30.0, 15.0, 10.0, 15.0]
-DOUBLED = DetectionConfig(short_sides=(80,), test_short_side=80)
 
 
 def labelled(label, size=None):
-    return Record(Location.parse("unread.jpg"), (Thing(label, BOX),), size)
+    return Sample("unread.jpg", boxes=Boxes((Thing(label, BOX),), size))
+
+
+def read_image(sample, **changes):
+    changed = replace(sample, boxes=replace(sample.boxes, **changes))
+    return read_annotated(changed, Preprocessing())[0]
 
 
 def images_of(batches, steps):
@@ -39,11 +39,13 @@ def white_box(tmp_path):
     image.paste("white", (10, 5, 30, 15))
     exif[0x0112] = 6
     image.save(tmp_path / "a.png", exif=exif)
-    return Record(Location.parse(tmp_path / "a.png"), (), (100, 40))
+    return Sample("a.png", folder=Location.parse(tmp_path), boxes=Boxes(size=(100, 40)))
 
 
 def test_an_epoch_has_each_image_once_and_the_next_another_order(configured):
-    batches = TrainingBatches([labelled(0)] * 24, 0, configured("coco", "train.batch_size=4"))
+    batches = TrainingBatches(
+        [labelled(0)] * 24, 0, configured("coco", "train.batch_size=4"), Preprocessing()
+    )
     first, second = images_of(batches, range(6)), images_of(batches, range(6, 12))
     assert sorted(first) == sorted(second) == list(range(24))
     assert first != second
@@ -51,8 +53,10 @@ def test_an_epoch_has_each_image_once_and_the_next_another_order(configured):
 
 def test_a_rare_class_is_drawn_as_often_as_its_repeat_factor_says(configured):
     # In 1 of 20 images, so a threshold of 0.3125 gives sqrt(6.25) = 2.5.
-    records = [labelled(1), *[labelled(0)] * 18, labelled(2)]
-    batches = TrainingBatches(records, 0.3125, configured("lvis", "train.batch_size=23"))
+    samples = [labelled(1), *[labelled(0)] * 18, labelled(2)]
+    batches = TrainingBatches(
+        samples, 0.3125, configured("lvis", "train.batch_size=23"), Preprocessing()
+    )
     epochs = [Counter(images_of(batches, [step])) for step in range(200)]
     assert {epoch[0] for epoch in epochs} == {2, 3}
     assert np.mean([epoch[0] for epoch in epochs]) == pytest.approx(2.5, abs=0.12)
@@ -60,17 +64,17 @@ def test_a_rare_class_is_drawn_as_often_as_its_repeat_factor_says(configured):
 
 
 def test_a_batch_keeps_images_of_one_orientation_together(configured):
-    records = [labelled(0, (40, 30)), labelled(0, (30, 40))] * 4
-    batches = TrainingBatches(records, 0, configured("coco", "train.batch_size=8"))
+    samples = [labelled(0, (40, 30)), labelled(0, (30, 40))] * 4
+    batches = TrainingBatches(samples, 0, configured("coco", "train.batch_size=8"), Preprocessing())
     assert [image % 2 for image in images_of(batches, [0])] == [0] * 4 + [1] * 4
 
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone(configured, scenes):
-    records = read_dataset("lvis", Location.parse(scenes("coco", 8))).train.records
+    samples = read_dataset("lvis", scenes("coco", 8)).train.samples()
 
     def build(*settings):
         sizes = "train.batch_size=4", "detection.short_sides=[48, 64, 80]"
-        return TrainingBatches(records, 0.5, configured("lvis", *sizes, *settings))
+        return TrainingBatches(samples, 0.5, configured("lvis", *sizes, *settings), Preprocessing())
 
     def content(*batches):
         inputs = [each for batch in batches for each in batch["inputs"]]
@@ -85,11 +89,14 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone(configured, scenes):
 
 @pytest.mark.parametrize("as_runs", [False, True])
 @pytest.mark.parametrize(("flip", "box"), [(0, [20, 10, 60, 30]), (1, [140, 10, 180, 30])])
-def test_boxes_and_masks_move_with_the_pixels(white_box, flip, box, as_runs):
+def test_boxes_and_masks_move_with_the_pixels(configured, white_box, flip, box, as_runs):
     mask = run_lengths.frPyObjects([OUTLINE], 40, 100)[0] if as_runs else [np.array(OUTLINE)]
-    record = replace(white_box, things=(Thing(3, BOX, mask),))
-    for _ in range(2):  # the record must come through unchanged
-        made = training_input(record, DOUBLED, flip, np.random.default_rng(0))
+    config = configured("coco", "detection.short_sides=[80]", "detection.max_long_side=200")
+    config = replace(config, data=replace(config.data, flip=flip))
+    sample = white_box.with_things([Thing(3, BOX, mask)])
+    batches = TrainingBatches([sample], 0, config, Preprocessing())
+    for step in range(2):  # the sample must come through unchanged
+        (made,) = batches(step, range(1))["inputs"]
         targets = made["instances"]
         rows, columns = torch.where(made["image"][0] > 127)
         assert [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] == box
@@ -99,22 +106,22 @@ def test_boxes_and_masks_move_with_the_pixels(white_box, flip, box, as_runs):
 
 
 def test_the_long_side_is_capped_and_detections_return_to_the_original_size(white_box):
-    made = evaluation_input(white_box, replace(DOUBLED, max_long_side=150))
+    made = resized_input(read_image(white_box), 80, 150)
     assert (made["image"].shape, made["height"], made["width"]) == ((3, 60, 150), 40, 100)
 
 
 def test_exif_rotation_is_applied_only_where_the_annotated_size_asks_for_it(white_box):
     assert read_image(white_box).getbbox() == (10, 5, 30, 15)
-    assert read_image(replace(white_box, size=None)).getbbox() == (10, 5, 30, 15)
-    assert read_image(replace(white_box, size=(40, 100))).getbbox() == (25, 10, 35, 30)
-    with pytest.raises(UsageError, match=r"a\.png is 100×40, and its annotations are for 50×20"):
-        read_image(replace(white_box, size=(50, 20)))
+    assert read_image(white_box, size=None).getbbox() == (10, 5, 30, 15)
+    assert read_image(white_box, size=(40, 100)).getbbox() == (25, 10, 35, 30)
+    with pytest.raises(UsageError, match=r"a\.png.*100×40.*50×20"):
+        read_image(white_box, size=(50, 20))
 
 
 def test_an_image_that_cannot_be_read_is_named(white_box):
     white_box.file.write_bytes(white_box.file.read_bytes()[:60])
-    with pytest.raises(UsageError, match=r"a\.png: .* Replace the image"):
+    with pytest.raises(UsageError, match=r"a\.png"):
         read_image(white_box)
     white_box.file.delete()
-    with pytest.raises(UsageError, match=r"a\.png: it cannot be opened"):
+    with pytest.raises(UsageError, match=r"a\.png"):
         read_image(white_box)

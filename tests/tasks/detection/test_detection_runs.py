@@ -8,15 +8,16 @@ from mlflow import MlflowClient
 from PIL import Image
 from pycocotools import mask as run_lengths
 
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.errors import PipelineError
 from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone
 from pipeline.runs.run import Run
-from pipeline.tasks.detection import read_dataset
 from pipeline.tasks.detection.batches import TrainingBatches
 from pipeline.tasks.detection.detector import Detector
 from pipeline.train.checkpoints import Checkpoints
 from tests.support.sources import voc_export, write_files
+from tests.tasks.detection.conftest import read_dataset
 
 TASKS = ("coco", "lvis", "voc-det")
 QUICK_ADAM = (
@@ -84,8 +85,8 @@ def test_the_supervised_lvis_baseline_keeps_its_batch_norm(finetuned, configured
 
 def test_batch_norm_statistics_are_recomputed_with_the_final_weights(finetuned, configured, coco):
     _, backbone, _ = finetuned("coco", coco, "detection.precise_bn_batches=3")
-    records = read_dataset("coco", Location.parse(coco)).train.records
-    batches = TrainingBatches(records, 0, configured("coco"))
+    samples = read_dataset("coco", coco).train.samples()
+    batches = TrainingBatches(samples, 0, configured("coco"), Preprocessing())
     images = [each["image"] for step in range(3) for each in batches(step, range(2))["inputs"]]
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     features = backbone.conv1((torch.stack(images) / 255 - mean) / deviation).detach()

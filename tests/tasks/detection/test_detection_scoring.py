@@ -1,4 +1,5 @@
 import json
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -8,16 +9,24 @@ from detectron2.structures import Boxes, Instances, polygons_to_bitmask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from pipeline.io.storage import Location
-from pipeline.tasks.detection import read_dataset
-from pipeline.tasks.detection.coco import read_annotations
-from pipeline.tasks.detection.dataset import Record, Thing
-from pipeline.tasks.detection.libraries import lvis_compatibility, require_libraries
-from pipeline.tasks.detection.prediction import as_detections
-from pipeline.tasks.detection.protocol import protocol_of
+from pipeline.data.image_set import Boxes as Truth
+from pipeline.data.image_set import Thing
+from pipeline.tasks.detection.finetuning import as_detections
+from pipeline.tasks.detection.protocol import PROTOCOLS
 from pipeline.tasks.detection.scoring import score
+from tests.support.sources import write_files
+from tests.tasks.detection.conftest import read_dataset
 
 TASKS = ("coco", "lvis", "voc-det")
+
+
+def annotated(dataset):
+    return [sample.boxes for sample in dataset.val.samples()]
+
+
+def scored(task, images, detections, classes, frequencies=()):
+    protocol = PROTOCOLS[task]
+    return score(protocol.evaluator, images, detections, classes, frequencies, masks=protocol.masks)
 
 
 def as_found(record, things, scores):
@@ -34,13 +43,11 @@ def as_found(record, things, scores):
 
 def scores_of(task, dataset, detect):
     detections = []
-    for position, record in enumerate(dataset.val.records):
+    for position, record in enumerate(annotated(dataset)):
         things = detect(record)
         found = as_found(record, things, torch.linspace(1, 0.5, len(things)))
-        detections += as_detections(protocol_of(task), found, record, position)
-    return score(
-        protocol_of(task), dataset.val.records, detections, dataset.classes, dataset.frequencies
-    )
+        detections += as_detections(PROTOCOLS[task], found, record, position)
+    return scored(task, annotated(dataset), detections, dataset.classes, dataset.frequencies)
 
 
 def truth(record):
@@ -48,13 +55,13 @@ def truth(record):
 
 
 def generated(scenes, task):
-    return read_dataset(task, Location.parse(scenes("voc" if task == "voc-det" else "coco", 24)))
+    return read_dataset(task, scenes("voc" if task == "voc-det" else "coco", 24))
 
 
 @pytest.mark.parametrize(
     ("kind", "metric", "known"), [("bbox", "box_AP", 50.5), ("segm", "mask_AP", 32.0)]
 )
-def test_cocos_example_detections_get_their_known_scores(real_data, kind, metric, known):
+def test_cocos_example_detections_get_their_known_scores(real_data, tmp_path, kind, metric, known):
     folder = real_data("coco_scores")
     file = folder / "instances_val2014_100.json"
     results = folder / f"instances_val2014_fake{kind}100_results.json"
@@ -71,10 +78,16 @@ def test_cocos_example_detections_get_their_known_scores(real_data, kind, metric
         }
         for each in loaded.dataset["annotations"]
     ]
-    read = read_annotations(Location.parse(file), Location.parse(folder), lvis=False)
-    ours = score(
-        protocol_of("coco"), read.split.records, detections, list(read.categories.values())
-    ).metrics
+    annotations = {
+        f"annotations/instances_{s}2017.json": file.read_text() for s in ("train", "val")
+    }
+    empty = {
+        f"{s}2017/{each['file_name']}": b""
+        for s in ("train", "val")
+        for each in official.imgs.values()
+    }
+    dataset = read_dataset("coco", write_files(tmp_path, annotations | empty))
+    ours = scored("coco", annotated(dataset), detections, dataset.classes).metrics
     assert ours[metric] == pytest.approx(known, abs=0.05)
 
     evaluation = COCOeval(official, loaded, kind)
@@ -85,7 +98,7 @@ def test_cocos_example_detections_get_their_known_scores(real_data, kind, metric
 
 @pytest.mark.parametrize("task", TASKS)
 def test_real_ground_truth_scores_100(real_root, task):
-    scores = scores_of(task, read_dataset(task, Location.parse(real_root(task))), truth)
+    scores = scores_of(task, read_dataset(task, real_root(task)), truth)
     assert set(scores.metrics.values()) == {100}
     assert set(scores.per_class.values()) - {None} == {100}
 
@@ -110,13 +123,15 @@ def test_boxes_that_overlap_by_two_thirds_pass_at_50_and_fail_at_75(scenes, task
     assert (metrics["box_AP"], metrics["box_AP50"], metrics["box_AP75"]) == (40, 100, 0)
 
 
-def test_lvis_scores_equal_those_of_one_evaluation_by_its_own_package(real_root):
-    require_libraries("lvis")
+@pytest.mark.filterwarnings("ignore:The 'warn' method")
+def test_lvis_scores_equal_those_of_one_evaluation_by_its_own_package(real_root, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", logging.root.handlers[:])  # lvis adds its own
+    monkeypatch.setitem(vars(np), "float", float)  # which lvis uses, and NumPy has removed
     from lvis import LVISEval
 
     root, random = real_root("lvis"), np.random.default_rng(0)
-    dataset = read_dataset("lvis", Location.parse(root))
-    records, ours, unfiltered = dataset.val.records, [], []
+    dataset = read_dataset("lvis", root)
+    records, ours, unfiltered = annotated(dataset), [], []
     labels = [thing.label for record in records for thing in record.things]
 
     def roughly(thing, record):
@@ -129,12 +144,10 @@ def test_lvis_scores_equal_those_of_one_evaluation_by_its_own_package(real_root)
         things = [roughly(thing, record) for thing in record.things for _ in range(2)]
         confidence = torch.from_numpy(np.sort(random.random(len(things)))[::-1].copy())
         found = as_found(record, things, confidence)
-        ours += as_detections(protocol_of("lvis"), found, record, position)
-        unfiltered += as_detections(protocol_of("coco"), found, record, position)
+        ours += as_detections(PROTOCOLS["lvis"], found, record, position)
+        unfiltered += as_detections(PROTOCOLS["coco"], found, record, position)
     assert len(ours) < len(unfiltered)
-    metrics = score(
-        protocol_of("lvis"), records, ours, dataset.classes, dataset.frequencies
-    ).metrics
+    metrics = scored("lvis", records, ours, dataset.classes, dataset.frequencies).metrics
 
     file = root / "lvis_v0.5_val.json"
     content = json.loads(file.read_text())
@@ -145,9 +158,8 @@ def test_lvis_scores_equal_those_of_one_evaluation_by_its_own_package(real_root)
             | {"score": d["score"], field: d[field]}
             for d in unfiltered
         ]
-        with lvis_compatibility():
-            evaluation = LVISEval(str(file), results, iou_type)
-            evaluation.run()
+        evaluation = LVISEval(str(file), results, iou_type)
+        evaluation.run()
         names = {"": "", "50": "50", "75": "75", "_rare": "r", "_common": "c", "_frequent": "f"}
         for own, theirs in names.items():
             assert metrics[f"{kind}_AP{own}"] == pytest.approx(
@@ -156,11 +168,23 @@ def test_lvis_scores_equal_those_of_one_evaluation_by_its_own_package(real_root)
         assert 5 < metrics[f"{kind}_AP"] < 95
 
 
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [({}, 100), ({"absent": (0,)}, 50), ({"partly_labelled": (0,), "absent": (0,)}, 100)],
+)
+def test_lvis_counts_a_false_detection_only_where_its_class_is_fully_annotated(other, expected):
+    box, size = (10, 10, 20, 20), (40, 40)
+    images = [Truth((Thing(0, box, area=400),), size), Truth(size=size, **other)]
+    found = [{"image_id": n, "category_id": 0, "bbox": list(box), "score": n} for n in range(2)]
+    precisions = PROTOCOLS["lvis"].evaluator(images, found, False)
+    assert 100 * precisions[0].mean() == pytest.approx(expected)
+
+
 def test_a_class_with_nothing_to_find_is_left_out_of_the_mean():
-    file, box = Location.parse("a.jpg"), (10, 10, 20, 20)
-    records = [Record(file, (Thing(0, box), Thing(1, box, difficult=True))), Record(file, ())]
+    box = 10, 10, 20, 20
+    records = [Truth((Thing(0, box), Thing(1, box, difficult=True))), Truth()]
     found = [{"image_id": 0, "category_id": n, "bbox": box, "score": 1} for n in range(3)]
-    scores = score(protocol_of("voc-det"), records, found, ("found", "difficult", "absent"))
+    scores = scored("voc-det", records, found, ("found", "difficult", "absent"))
     assert scores.per_class == {"found": 100, "difficult": None, "absent": None}
     assert scores.metrics["box_AP"] == 100
 
@@ -168,10 +192,10 @@ def test_a_class_with_nothing_to_find_is_left_out_of_the_mean():
 @pytest.mark.parametrize("task", TASKS)
 def test_evaluation_images_without_objects_give_no_score(scenes, task):
     dataset = generated(scenes, task)
-    first = dataset.val.records[0]
+    first = annotated(dataset)[0]
     detections = as_detections(
-        protocol_of(task), as_found(first, first.things[:1], torch.ones(1)), first, 0
+        PROTOCOLS[task], as_found(first, first.things[:1], torch.ones(1)), first, 0
     )
     empty = [replace(first, things=())]
-    scores = score(protocol_of(task), empty, detections, dataset.classes, dataset.frequencies)
+    scores = scored(task, empty, detections, dataset.classes, dataset.frequencies)
     assert set(scores.metrics.values()) == {None}

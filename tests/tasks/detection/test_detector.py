@@ -10,7 +10,7 @@ from pipeline.config import Architecture
 from pipeline.data.images.augment import network_input
 from pipeline.model.backbone import ResNet
 from pipeline.tasks.detection.detector import Detector
-from pipeline.tasks.detection.protocol import protocol_of
+from pipeline.tasks.detection.protocol import PROTOCOLS
 from pipeline.tasks.detection.settings import detector_settings
 from pipeline.train.optimizer import lr_multiplier
 
@@ -18,7 +18,7 @@ from pipeline.train.optimizer import lr_multiplier
 def on_meta(task, architecture="resnet50", classes=80, **how):
     """Shapes without storage, which builds at once."""
     with torch.device("meta"):
-        return Detector(detector_settings(protocol_of(task), architecture, classes, (), **how))
+        return Detector(detector_settings(PROTOCOLS[task], architecture, classes, (), **how))
 
 
 def distinct_backbone():
@@ -47,7 +47,7 @@ def test_the_detector_has_the_backbones_architecture(task, architecture):
 def test_the_detector_computes_the_backbones_features_and_gives_its_weights_back(task, configured):
     backbone = distinct_backbone()
     detector = Detector(
-        detector_settings(protocol_of(task), "resnet18", 2, configured(task).detection.options)
+        detector_settings(PROTOCOLS[task], "resnet18", 2, configured(task).detection.options)
     )
     detector.eval().start_from(backbone)
     pixels = torch.randint(256, (1, 64, 96, 3), dtype=torch.uint8)
@@ -101,7 +101,7 @@ def test_the_settings_differ_from_detectron2s_baselines_as_the_protocol_does(
 
     from pipeline.recipes.keys import flatten
 
-    ours = flatten(detector_settings(protocol_of(task), "resnet50", classes, (), gpu=True))
+    ours = flatten(detector_settings(PROTOCOLS[task], "resnet50", classes, (), gpu=True))
     theirs = flatten(model_zoo.get_config(published))
     read = ("MODEL.", "TEST.", "DATALOADER.REPEAT_THRESHOLD")
     assert {key for key in ours if key.startswith(read) and ours[key] != theirs[key]} == {
@@ -131,7 +131,7 @@ def test_the_paper_recipe_has_the_protocols_schedule(configured, task, steps, wa
 
 def test_in_bf16_a_region_is_pooled_from_where_it_is(configured):
     cfg = detector_settings(
-        protocol_of("voc-det"), "resnet18", 2, configured("voc-det").detection.options
+        PROTOCOLS["voc-det"], "resnet18", 2, configured("voc-det").detection.options
     )
     pooler = Detector(cfg).roi_heads.pooler
     ramp = torch.arange(84.0).expand(1, 1, 84, 84)  # whole numbers, which bf16 holds exactly

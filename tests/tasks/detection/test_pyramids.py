@@ -9,7 +9,7 @@ from pipeline.errors import UsageError
 from pipeline.model.backbone import BackboneSpec, ResNet
 from pipeline.model.backbone_settings import build_backbone
 from pipeline.tasks.detection.detector import Detector, _try_detector
-from pipeline.tasks.detection.protocol import protocol_of
+from pipeline.tasks.detection.protocol import PROTOCOLS
 from pipeline.tasks.detection.pyramids import Grid, require_pyramid
 from pipeline.tasks.detection.settings import detector_settings
 from tests.support.timm_models import MODELS
@@ -24,7 +24,7 @@ def spec_of(name):
 def build(configured):
     def detector(spec, *options, freeze=0, gpu=False):
         options = *configured("coco").detection.options, *options
-        cfg = detector_settings(protocol_of("coco"), spec, 2, options, gpu=gpu)
+        cfg = detector_settings(PROTOCOLS["coco"], spec, 2, options, gpu=gpu)
         return Detector(cfg, spec, freeze)
 
     return detector

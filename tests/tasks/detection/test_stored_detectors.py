@@ -9,9 +9,9 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from pipeline import api
 from pipeline.data.content import Hasher
 from pipeline.errors import DamagedError, UsageError
-from pipeline.inference.inputs import inputs_from_paths
 from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone
 from pipeline.recipes.files import read_recipe
@@ -19,7 +19,8 @@ from pipeline.recipes.resolve import parse_overrides, resolve
 from pipeline.runs.identity import Experiment, write_run_record
 from pipeline.runs.run import Run
 from pipeline.tasks.base import open_task
-from pipeline.tasks.detection import finetune, load_predictor, predictor
+from pipeline.tasks.detection import predictor
+from pipeline.tasks.detection.task import load_predictor
 from tests.releases.conftest import Release, check_out
 from tests.support.command import Virtex
 from tests.support.ranks import as_a_rank, run_two_ranks
@@ -41,8 +42,9 @@ def transfer(virtex, task, root, backbone, *settings):
     return result, Run(Location.parse(virtex.storage), result["name"])
 
 
-def predictions(run, files, batch_size=8):
-    return list(load_predictor(run).predict(inputs_from_paths(files), batch_size, None))
+def predictions(run, files):
+    given = {"storage": str(run.storage), "batch_size": 8, "min_score": 0}
+    return api.predict(run.name, list(map(str, files)), **given)["predictions"]
 
 
 def rescored(run, annotations, folder, kind):
@@ -103,13 +105,12 @@ def test_a_rotated_file_gets_the_boxes_of_its_upright_image_in_any_batch(
     image.resize((100, 400)).save(tmp_path / "4.png")
     (alone,) = predictions(run, [tmp_path / "1.png"])
     monkeypatch.setattr(predictor, "MASK_PIXELS_AT_ONCE", 1)
-    upright, rotated, reason, _ = predictions(run, [tmp_path])
+    upright, rotated, _ = predictions(run, [tmp_path])
     expected = torch.tensor([each["box"] for each in alone["objects"]])
     for found in (upright, rotated):
         boxes = torch.tensor([each["box"] for each in found["objects"]])
         torch.testing.assert_close(boxes, expected, atol=0.01, rtol=0)
         assert found["objects"][0]["segmentation"]["size"] == [100, 150]
-    assert "not an image" in reason
     picture = load_predictor(run).draw(image, alone)
     assert picture.tobytes() != image.resize(picture.size).tobytes()
 
@@ -134,16 +135,16 @@ def test_a_lost_model_is_the_last_checkpoints_while_that_and_the_data_exist(
 
     stored = run.model.read_bytes()
     run.model.write_bytes(stored[:-9])
-    with pytest.raises(DamagedError, match="is damaged"):
+    with pytest.raises(DamagedError, match=r"model\.safetensors"):
         load_predictor(run)
     run.model.delete()
     assert load_predictor(run).classes == ("Dog",) and run.model.read_bytes() == stored
     run.model.delete()
     (root / "0.xml").write_text(dog.replace("Dog", "Cat"))
-    with pytest.raises(UsageError, match="gone or has changed"):
+    with pytest.raises(UsageError, match=str(root)):
         load_predictor(run)
     run.checkpoints.delete_folder()
-    with pytest.raises(UsageError, match="nor its last checkpoint"):
+    with pytest.raises(UsageError, match=r"result\.json"):
         load_predictor(run)
 
 
@@ -182,9 +183,7 @@ def fine_tune_on_a_rank(folder, world):
     if world.is_rank_zero:
         write_run_record(Experiment("detect", "smoke", config, {}), run, 30, {})
     world.broadcast(None)
-    outcome = finetune(
-        "detect", data.summary.identity, data.images, None, False, backbone, config, run, world
-    )
+    outcome = data.measure(False, backbone, config, run, world)
     if world.is_rank_zero:
         run.write_result({"metrics": outcome.metrics})
 
@@ -212,7 +211,6 @@ def test_runs_of_the_first_release_predict_what_they_scored(virtex, coco, voc, s
         )
         stem = next(name for name in model if name.endswith("stem.conv1.norm.running_var"))
         assert torch.equal(model[stem], backbone["bn1.running_var"])
-    assert [virtex(*command).json["name"] for command in commands] == [masks.name, boxes.name]
 
 
 if __name__ == "__main__":

@@ -1,0 +1,123 @@
+"""What the classification tasks share: their labelled images, and their scores by class."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.config import Config
+from pipeline.data.content import ImageFiles
+from pipeline.data.sources.labelled import LabelledDataset, dataset_name
+from pipeline.errors import count_with_noun
+from pipeline.task_table import TRANSFER_TASKS
+from pipeline.tasks.base import DatasetSummary, Measure, PreparedTask, TransferTask
+from pipeline.train.automatic import with_automatic_values
+
+log = logging.getLogger(__name__)
+
+EPOCHS = 20
+STEPS = (300, 20_000)
+"""With `train.steps=auto` a run takes so many epochs, but a number of steps within this range."""
+MOST_CLASSES_IN_MATRIX = 100
+
+
+class LabelledTask(TransferTask):
+    """A task on images with one label each, in any layout. They need no validation set."""
+
+    def read_dataset(self, config: Config) -> DatasetSummary:
+        """Reads the labels and hashes the images, and holds some out if none are for validation."""
+        keep_order = not TRANSFER_TASKS[self.name].own_data
+        self.labelled = data = LabelledDataset.read(self.root, self.hasher, keep_order=keep_order)
+        train, val = data.files.train, data.files.val
+        return DatasetSummary(data.identity, len(train), len(val), (), train, val)
+
+    def hash_images(self) -> ImageFiles:
+        """Returns the hashes that were made with the labels."""
+        return self.labelled.files
+
+    def with_schedule(self, config: Config) -> Config:
+        """Returns the config with the batch and the length fitted to the training images."""
+        images = max(1, round(config.data.fraction * self.summary.train_images))
+        config = with_automatic_values(config, images)
+        if "train.steps" not in config.auto:
+            return config
+        steps = min(max(EPOCHS * (images // config.train.batch_size), STEPS[0]), STEPS[1])
+        return replace(config, train=replace(config.train, steps=steps))
+
+    def prepared(self, measure: Measure, steps: int, about: dict[str, Any]) -> PreparedTask:
+        """Returns the task with the dataset's description, and the lists of its images."""
+        data = self.labelled
+        if data.held_out:
+            log.info(
+                "%s has no validation set, so %s are held out: see the run's validation.csv.",
+                *(self.root, count_with_noun(self.summary.eval_images, "image")),
+            )
+        scored = sorted((str(image.file), image.label) for image in data.val.samples())
+        lists: dict[str, list[tuple[str, ...]]] = {"validation": [("image", "label"), *scored]}
+        if data.left_out:
+            lists["left_out"] = [
+                ("image", "reason"),
+                *((r.source, r.reason) for r in data.left_out),
+            ]
+        facts = {
+            "dataset_name": dataset_name(self.root),
+            "classes": len(data.classes),
+            "held_out": data.held_out,
+            "eval_images_also_in_training": self.images.shared,
+            "rejected": len(data.left_out),
+        }
+        return PreparedTask(measure, steps, facts | about, lists)
+
+
+def class_scores(
+    classes: Sequence[str], labels: np.ndarray, predicted: np.ndarray
+) -> dict[str, Any]:
+    """Returns the `per_class` and `confusion` fields of a result.
+
+    labels: (images,). predicted: (draws, images). With several draws, all is their mean.
+    """
+    draws, true = len(predicted), np.broadcast_to(labels, predicted.shape)
+    right = true == predicted
+    images, hits, chosen = (
+        np.bincount(each.ravel(), minlength=len(classes))
+        for each in (labels, true[right], predicted)
+    )
+    mistakes = Counter(zip(true[~right].tolist(), predicted[~right].tolist(), strict=True))
+    confused_with = {own: other for (own, other), _ in reversed(mistakes.most_common())}
+    per_class = {
+        name: {
+            "top1": 100 * float(hits[n] / (draws * images[n])) if images[n] else None,
+            "precision": 100 * float(hits[n] / chosen[n]) if chosen[n] else None,
+            "images": int(images[n]),
+            "confused_with": classes[confused_with[n]] if n in confused_with else None,
+        }
+        for n, name in enumerate(classes)
+    }
+    counts = mistakes + Counter({(n, n): int(count) for n, count in enumerate(hits)})
+    shown = _most_confused(mistakes, len(classes))
+    matrix = [
+        [counts[row, column] if draws == 1 else counts[row, column] / draws for column in shown]
+        for row in shown
+    ]
+    confusion = {
+        "classes": [classes[n] for n in shown],
+        "matrix": matrix,
+        "omitted_classes": len(classes) - len(shown),
+    }
+    return {"per_class": per_class, "confusion": confusion}
+
+
+def mean_class_top1(per_class: dict[str, Any]) -> float:
+    """Returns the mean top-1 of the classes that have validation images."""
+    return float(np.mean([each["top1"] for each in per_class.values() if each["images"]]))
+
+
+def _most_confused(mistakes: Counter[tuple[int, int]], classes: int) -> list[int]:
+    """Returns all classes or, if there are too many, those of the most frequent mistakes."""
+    ranked = dict.fromkeys(
+        [*(n for pair, _ in mistakes.most_common() for n in pair), *range(classes)]
+    )
+    return sorted(list(ranked)[:MOST_CLASSES_IN_MATRIX])
