@@ -10,9 +10,9 @@ from PIL import Image
 
 from pipeline.config import DataConfig
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.planner import ShardOptions
-from pipeline.data.shards.writing import shard
-from pipeline.data.sources.coco import coco_splits
+from pipeline.data.shards.options import ShardOptions
+from pipeline.data.shards.write import shard
+from pipeline.data.sources.readers import open_images
 from pipeline.data.tokenizer import EOS, SOS, SPECIAL_TOKENS, Tokenizer, normalise
 from pipeline.io.storage import Location
 from pipeline.runtime.compute import LocalCompute
@@ -55,8 +55,10 @@ def original_dataset(folder: Path, images: int, coco: Sequence[Path] | None) -> 
 
 def shard_coco(dataset: DatasetFolder, captions: Path, images: Path, side: int | None) -> None:
     """Shards images with captions in COCO's format as the dataset's training split."""
-    (source,) = coco_splits(Location.parse(captions), Location.parse(images), "train")
-    shard(dataset, [source], ShardOptions(short_side=side), LocalCompute())
+    (source,) = open_images(
+        [Location.parse(captions)], images=Location.parse(images), split="train"
+    )
+    shard(dataset, [source], LocalCompute(), ShardOptions(short_side=side))
 
 
 def write_photos(folder: Path, images: int) -> Path:

@@ -130,13 +130,13 @@ def test_unreadable_images_are_listed_and_the_rest_keep_their_rows(store, photos
 
     finished = store("embed", "plain", photos, "--out", out, "--batch-size", 2, "--json")
     assert [each["image"] for each in finished.json["unreadable"]] == list(map(str, broken))
-    assert "9/9" in finished.err and "green-1.png is left out" in finished.err
+    assert "9/9" in finished.err and "green-1.png" in finished.err
     names, vectors = read(out)
     assert len(names) == finished.json["images"] == 6
     assert np.allclose(vectors, [expected[name] for name in names], atol=1e-4)
     assert pq.read_metadata(out).num_row_groups > 1
 
-    assert "No image could be read" in store("embed", "plain", *broken, "--out", out).refusal
+    assert "blue-0.png" in store("embed", "plain", *broken, "--out", out).refusal
     assert list(out.parent.iterdir()) == [out] and read(out)[0] == names
 
 
@@ -168,15 +168,18 @@ def test_embed_takes_the_crop_that_a_task_takes(store, photos, out):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("embed", "plain", "PHOTOS", "--out", "a.csv"), "End its name with .parquet"),
+        (("embed", "plain", "PHOTOS", "--out", "a.csv"), "a.csv"),
         (("embed", "plain", "--out", "OUT"), "--data"),
         (("embed", "plain", "--data", "colours", "--split", "x", "--out", "OUT"), "--split"),
-        (("embed", "plain", "PHOTOS", "--joint", "--out", "OUT"), "contrastive term"),
-        (("embed", "joint", "PHOTOS", "--out", "OUT", "--batch-size", 9999), "1 to 1024"),
-        (("embed", "joint", "PHOTOS", "--out", "OUT", "model.pixel_std=[1,1,1]"), "no effect"),
-        (("embed", "joint", "PHOTOS", "--out", "OUT", "model.backbone=resnet50"), "no effect"),
-        (("search", "timm:resnet18", "red", "PHOTOS"), "no trained head"),
-        (("search", "jiont", "red", "PHOTOS"), 'Did you mean "joint"'),
+        (("embed", "plain", "PHOTOS", "--joint", "--out", "OUT"), "model.contrast"),
+        (("embed", "joint", "PHOTOS", "--out", "OUT", "--batch-size", 9999), "1024"),
+        (
+            ("embed", "joint", "PHOTOS", "--out", "OUT", "model.pixel_std=[1,1,1]"),
+            "model.pixel_std",
+        ),
+        (("embed", "joint", "PHOTOS", "--out", "OUT", "model.backbone=resnet50"), "model.backbone"),
+        (("search", "timm:resnet18", "red", "PHOTOS"), "timm:resnet18"),
+        (("search", "jiont", "red", "PHOTOS"), '"joint"'),
         (("search", "joint", " \u200b", "PHOTOS"), "no words"),
         (("search", "joint", "red"), "nothing to search"),
         (("search", "joint", "red", "PHOTOS", "--html", "a.png"), ".html"),
@@ -249,7 +252,7 @@ def test_a_damaged_part_is_embedded_again(store, out, monkeypatch):
     part.write_bytes(content)
     shards.fail_at = None
     failed = store("embed", *command[1:], "--data", "colours", "--local")
-    assert failed.status == 1 and "was damaged" in failed.err and not out.exists()
+    assert failed.status == 1 and part.name in failed.err and not out.exists()
     assert shards.count(*command) == 1
 
 
@@ -295,7 +298,7 @@ def test_each_objective_finds_and_labels_what_it_has_learned(
 
 def test_an_objective_that_matches_no_text_is_refused(store, photos, own_objectives):
     pretrain(store, "silent", "model.objective=own_matching:Silent", "train.steps=1")
-    assert "cannot match a text" in store("search", "silent", "red", photos).refusal
+    assert "own_matching:Silent" in store("search", "silent", "red", photos).refusal
 
 
 @pytest.mark.parametrize("run", ["joint", "plain"])

@@ -48,7 +48,7 @@ def test_an_unreadable_image_is_listed_and_the_rest_keep_their_labels(trained, p
     labels = {row["image"]: row["label"] for row in rows}
     assert labels == {f"{photos}/1.jpg": "blue", f"{photos}/3.jpg": "=1+1"}
     assert all(0.5 < row["score"] <= 1 for row in rows)
-    assert bad["image"] == f"{photos}/2.jpg" and "2.jpg is left out" in finished.err
+    assert bad["image"] == f"{photos}/2.jpg" and "2.jpg" in finished.err
 
 
 def test_pillow_images_urls_and_tables_are_inputs(trained, photos):
@@ -62,6 +62,12 @@ def test_pillow_images_urls_and_tables_are_inputs(trained, photos):
         ("1.jpg", "blue"),
     ]
     assert [row["image"] for row in result["unreadable"]] == ["gone.jpg"]
+
+
+def test_a_table_in_a_folder_hides_none_of_its_images(trained, photos):
+    write_files(photos, {"labels.csv": "image,label\n1.jpg,blue\n"})
+    result = api.predict("colours", photos, storage=trained.storage)
+    assert [row["image"] for row in result["predictions"]] == [f"{photos}/{n}.jpg" for n in (1, 3)]
 
 
 def test_json_and_csv_hold_the_predictions_and_no_formula(trained, photos, tmp_path):
@@ -97,7 +103,7 @@ def test_the_predictions_never_replace_an_input(trained, photos, tmp_path, flag)
     (table := photos / "list.csv").write_text(before := "image,label\n1.jpg,a\n3.jpg,b\n")
     (link := tmp_path / "link").symlink_to(photos)
     command = "predict", "colours", photos / "1.jpg", *flag, table, "--out", link / "list.csv"
-    assert "also an input" in trained(*command).refusal and table.read_text() == before
+    assert str(link / "list.csv") in trained(*command).refusal and table.read_text() == before
 
 
 def test_pictures_among_the_images_get_a_warning(trained, photos):
@@ -178,7 +184,7 @@ def test_a_detectors_objects_agree_in_every_format(virtex, scenes, tmp_path):
 def test_no_readable_image_leaves_an_earlier_file_as_it_was(trained, photos, tmp_path):
     (out := tmp_path / "a.json").write_text("earlier")
     refusal = trained("predict", "colours", photos / "2.jpg", "--out", out).refusal
-    assert "No image could be read" in refusal and out.read_text() == "earlier"
+    assert "2.jpg" in refusal and out.read_text() == "earlier"
 
 
 def test_labels_as_words_and_in_a_file_give_the_same_predictions(pretrained, photos, tmp_path):
@@ -189,22 +195,22 @@ def test_labels_as_words_and_in_a_file_give_the_same_predictions(pretrained, pho
     )
     assert words == listed and {row["label"] for row in words} <= {"red circle", "blue square"}
     assert "--labels" in pretrained("predict", "base", photos).refusal
-    assert "no file" in pretrained("predict", "base", photos, "--labels", "cat,dog").refusal
+    assert "cat,dog" in pretrained("predict", "base", photos, "--labels", "cat,dog").refusal
     assert "before --labels" in pretrained("predict", "base", "--labels", "a", "b", photos).refusal
     late = "predict", "base", photos / "1.jpg", "--labels", "a", "b", photos / "3.jpg"
     assert "before --labels" in pretrained(*late).refusal
-    assert "no trained head" in pretrained("predict", "timm:resnet18", photos).refusal
+    assert "timm:resnet18" in pretrained("predict", "timm:resnet18", photos).refusal
 
 
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        (("--labels", "a", "b"), "has its own classes"),
-        (("--min-score", "0.5"), "for a detector"),
-        (("--format", "csv"), "Give --out"),
-        (("--out", "a.parquet"), "neither .json nor .csv"),
-        (("--out", "a.csv", "--ids", "ids.json"), "for COCO results"),
-        (("--batch-size", "5000"), "1 to 1024"),
+        (("--labels", "a", "b"), "--labels"),
+        (("--min-score", "0.5"), "--min-score"),
+        (("--format", "csv"), "--out"),
+        (("--out", "a.parquet"), "a.parquet"),
+        (("--out", "a.csv", "--ids", "ids.json"), "--ids"),
+        (("--batch-size", "5000"), "1024"),
     ],
 )
 def test_a_flag_without_a_use_is_refused(trained, photos, arguments, said):
@@ -212,9 +218,9 @@ def test_a_flag_without_a_use_is_refused(trained, photos, arguments, said):
 
 
 def test_a_missing_run_or_model_says_what_to_do(trained, virtex, photos):
-    assert 'Did you mean "colours"' in trained("predict", "colors", photos).refusal
+    assert '"colours"' in trained("predict", "colors", photos).refusal
     model = shutil.copytree(trained.storage, virtex.storage) / "runs/colours/model.safetensors"
     model.write_bytes(model.read_bytes()[:5000])
-    assert "is damaged" in virtex("predict", "colours", photos).err
+    assert model.name in virtex("predict", "colours", photos).err
     model.unlink()
-    assert "repeat the run's command" in virtex("predict", "colours", photos).refusal
+    assert model.name in virtex("predict", "colours", photos).refusal

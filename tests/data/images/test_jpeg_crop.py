@@ -15,7 +15,7 @@ from pipeline.data.images.decoding import decode
 from pipeline.data.images.jpeg_crop import open_lazily
 from pipeline.data.images.training_views import training_views
 from pipeline.data.seeds import generator
-from pipeline.data.shards.training_reader import TrainingReader
+from pipeline.data.shards.batches import TrainingReader
 from tests.support.sources import encoded, pairs, write_tar
 
 
