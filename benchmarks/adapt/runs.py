@@ -26,7 +26,7 @@ from pipeline.model.backbone_sources import find_backbone
 from pipeline.model.formats.native import load_model
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 
 BACKBONES = {"ResNet-18": "resnet18.a1_in1k", "DINOv2": "vit_small_patch14_dinov2.lvd142m"}
 SIZE = 112
@@ -73,7 +73,7 @@ class Study:
             shutil.rmtree(self.out / "store/runs" / name, ignore_errors=True)  # or it would resume
             seconds = self._run(name, "pipeline.cli", "pretrain", "--recipe", "adapt", *arguments)
             run, model, images = (
-                RunFolder(self.storage, name),
+                Run(self.storage, name),
                 self._load(name),
                 self._images(domain),
             )

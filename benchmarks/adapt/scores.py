@@ -12,7 +12,7 @@ from pipeline.config import Config, DataConfig
 from pipeline.inference.matching import EncoderMatcher, load_matcher
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.tasks.features import load_own_share
 from pipeline.train.device import choose_precision
 from pipeline.train.loader import to_device
@@ -57,7 +57,7 @@ class LabelledImages:
             scores.append(fitted.score(rows[val], self.labels[val]))
         return 100 * float(np.mean(scores))
 
-    def precisions(self, features: Tensor, run: RunFolder) -> dict[str, float]:
+    def precisions(self, features: Tensor, run: Run) -> dict[str, float]:
         """Returns the precision at 10 on `val/` of each kind of query, and the zero-shot top-1."""
         if not (self.root / "queries.csv").is_file():
             return {}

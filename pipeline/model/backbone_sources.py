@@ -76,7 +76,10 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
     if name.startswith(TIMM):
         return _from_timm(name)
     if run := Run.find(storage, name):
-        return finished_backbone(run)
+        source = finished_backbone(run)
+        if run.storage.real_path == storage.real_path:
+            return source
+        return replace(source, kind="file", label=str(run.backbone))  # its name means nothing here
     path = Location.parse(name)
     with access_errors(path, "read"):
         if path.is_file():

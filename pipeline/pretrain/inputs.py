@@ -158,9 +158,9 @@ def _open_kept_images(folder: Location, hasher: Hasher) -> ImageFiles:
     """Returns the images of `adapt.keep_images`, or a fixed random sample of very many."""
     with access_errors(folder, "read adapt.keep_images"):
         found = list_images([folder.url]) if folder.is_folder() else []
-    if not found:
+    if not (found and all(sample.folder for sample in found)):
         raise UsageError(
-            f"adapt.keep_images is {folder}, which is no folder of images. Check the path."
+            f"adapt.keep_images is {folder}, which is no folder of image files. Check the path."
         )
     chosen = heapq.nsmallest(MOST_ANCHORS, found, key=lambda sample: fingerprint(sample.source))
     return ImageFiles.read(folder, [sample.file for sample in chosen], [], hasher)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from pipeline.data.content import Hasher, ImageFiles
 from pipeline.data.image_set import too_many_rejected
 from pipeline.data.seeds import generator
 from pipeline.data.sources import voc
-from pipeline.data.sources.labelled import class_folder_splits
+from pipeline.data.sources.labelled import LabelledDataset, class_folder_splits
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
@@ -93,18 +94,18 @@ def open_probe(root: Location, hasher: Hasher, *, fast: bool = False) -> ProbeDa
         data = VocLabels.read(root, "train", "val")
         images = ImageFiles.read(root, data.summary.train_files, data.summary.eval_files, hasher)
         return ProbeData(data.summary.identity, images, data.labels)
-    splits = class_folder_splits(root)
-    limits = MOST_FAST_IMAGES if fast else MOST_LABELLED_IMAGES
+    splits = class_folder_splits(root, use_test=False)
+    if len(splits) == 1:
+        held_out = LabelledDataset.read(root, hasher, use_test=False)
+        splits = [held_out.train, held_out.val]
     train, val = (
-        sorted(split.read().samples(), key=lambda sample: fingerprint(sample.source))[:most]
-        for split, most in zip(splits, limits, strict=True)
+        heapq.nsmallest(most, split.samples(), key=lambda sample: fingerprint(sample.source))
+        for split, most in zip(
+            splits, MOST_FAST_IMAGES if fast else MOST_LABELLED_IMAGES, strict=True
+        )
     )
-    files = (
-        [split.read().images / s.source for s in own]
-        for split, own in zip(splits, (train, val), strict=True)
-    )
-    images = ImageFiles.read(root, next(files), next(files), hasher)
-    labels = np.unique([sample.categories[0] for sample in train + val], return_inverse=True)[1]
+    images = ImageFiles.read(root, [s.file for s in train], [s.file for s in val], hasher)
+    labels = np.unique([sample.label for sample in train + val], return_inverse=True)[1]
     return ProbeData(fingerprint([split.identity for split in splits]), images, labels)
 
 

@@ -19,7 +19,6 @@ from pipeline.model.backbone_settings import (
 from pipeline.model.backbone_sources import (
     BackboneSource,
     find_backbone,
-    finished_backbone,
 )
 from pipeline.model.formats.external import Tensors, read_backbone
 from pipeline.model.formats.native import load_strictly
@@ -102,7 +101,7 @@ def find_warm_start(config: Config, storage: Location) -> tuple[WarmStart | None
     if init.run and init.backbone:
         raise UsageError("init.run and init.backbone are both set. Keep one.")
     if init.continue_run:
-        return _continue(Run.open(storage, init.continue_run), config, storage)
+        return _continue(init.continue_run, config, storage)
     if config.adapt.align and not (init.run or init.backbone):
         config = replace(config, init=(init := replace(init, backbone=DEFAULT_BACKBONE)))
     if not (name := init.run or init.backbone):
@@ -174,11 +173,12 @@ def _warn_about_replaced_settings(
         log.warning("Starting from %s sets %s.", source.label, settings)
 
 
-def _continue(run: Run, config: Config, storage: Location) -> tuple[WarmStart, Config]:
+def _continue(name: str, config: Config, storage: Location) -> tuple[WarmStart, Config]:
     """Returns the start of a run that goes on from a finished one, and the config to fit."""
+    run = Run.open(storage, name)
     record, result = run.finished(tasks=[PRETRAIN], to="serve as init.continue_run")
-    _require_whole_model(run.name, run, "init.continue_run")
-    source = finished_backbone(run)
+    _require_whole_model(name, run, "init.continue_run")
+    source = find_backbone(name, storage, config)
     config = _fit_config(_after_earlier_steps(config, run, record, result["step"]), source, run)
     _warn_of_other_settings(config, run, record)
     needs_teacher = config.model.distill or config.adapt.align
