@@ -17,6 +17,7 @@ from PIL import Image
 
 from pipeline.data.external_sort import ExternalSorter
 from pipeline.data.image_set import Entry, ImageSet, Sample, Stream
+from pipeline.data.images.decoding import BadImageError, require_file_size
 from pipeline.data.sources import caption_folders, coco, exports, tables, tars
 from pipeline.data.sources.class_folders import LABEL_LAYOUTS, read_labelled_folder
 from pipeline.data.sources.files import visible_files, visible_names
@@ -111,6 +112,8 @@ def _read_split_folders(source: Source) -> list[ImageSet]:
         try:
             own = _read(replace(source.at(root / splits[split]), split=None))
         except UsageError as error:
+            if beside := tables.read_table_folder(source):  # such as train.csv and val.csv
+                return beside
             hint = " To take just one folder, pass --split." if len(wanted) > 1 else ""
             raise UsageError(f"{error}{hint}") from error
         is_divided = len({each.name for each in own}) > 1
@@ -198,16 +201,26 @@ def _images_at(path: str) -> Iterator[tuple[Sample, bytes | None]]:
         if not (is_folder := place.is_folder()) and place.relative:
             place = find_file(Location(place.base), place.relative) or place
         if not (is_folder or _file_reader(place, "images")) and place.is_file():
-            yield Sample(place.name, folder=place.parent, shown_as=path), None
+            own = Sample(place.name, folder=place.parent, shown_as=path)
+            yield own if place.relative else replace(own, load=partial(_read_url, place)), None
             return
     first = Source(place, "images", columns=_columns_for("images", Columns()))
-    for own in _read(_group_files(first, [place])[0]):
-        for entry in own.entries:
+    for images in _read(_group_files(first, [place])[0]):
+        for entry in images.entries:
             if isinstance(entry, Sample):
                 shown = posixpath.join(path, entry.source) if is_folder else entry.shown_as
                 yield replace(entry, shown_as=shown), None
-        for image in chain.from_iterable(pack.images() for pack in own.packs):
+        for image in chain.from_iterable(pack.images() for pack in images.packs):
             yield Sample(image.entries[0].source), image.content or b""
+
+
+def _read_url(file: Location) -> bytes:
+    """Returns the bytes at a whole URL, which need not have a folder. Raises BadImageError."""
+    try:
+        require_file_size(file.size())
+        return file.read_bytes()
+    except OSError as error:
+        raise BadImageError(f"it cannot be read: {error.strerror or error}") from error
 
 
 def _columns_for(need: Need, given: Columns) -> Columns:
@@ -248,8 +261,7 @@ def _read(source: Source) -> list[ImageSet]:
         if is_folder:
             for reader in READERS:
                 if reader.folders and need in reader.gives and (sets := reader.read(source)):
-                    is_whole = len(sets) == 1 and not (sets[0].name or sets[0].packs)
-                    return _by_top_folder(source, sets[0]) if is_whole else sets
+                    return _by_top_folder(source, sets)
             raise UsageError(f"{place} holds no {need}. {_EXPECTED[need]}")
         own = _file_reader(next(iter(source.listed.values()), place), need)
         if own and (sets := own.read(source)):
@@ -260,22 +272,22 @@ def _read(source: Source) -> list[ImageSet]:
     )
 
 
-def _by_top_folder(source: Source, whole: ImageSet) -> list[ImageSet]:
+def _by_top_folder(source: Source, sets: list[ImageSet]) -> list[ImageSet]:
     """Divides a folder's only set, if its images lie in `train/` and in another split's folder.
 
     That keeps the splits apart where one table describes all, or other images lie beside them.
     """
-    root = source.place
-    if source.need not in ("captions", "labels"):
-        return [whole]
-    names = [name for name in visible_names(root) if "." not in name and split_in_path(name)]
+    root, whole = source.place, sets[0]
+    if len(sets) > 1 or whole.name or whole.packs or source.need not in ("captions", "labels"):
+        return sets
+    names = [name for name in visible_names(root) if "." not in name]
     splits = splits_of_folders(names)
     if "train" not in splits.values() or len(set(splits.values())) < 2:
-        return [whole]
+        return sets
     split_of = partial(_split_of_entry, root, splits)
     found = {split_of(entry) for entry in whole.entries if isinstance(entry, Sample)}
     if len(found) < 2 or set(splits) <= set(whole.classes):  # classes may have such names
-        return [whole]
+        return sets
     return [
         replace(
             whole,
@@ -303,26 +315,28 @@ def _entries_of_split(
             yield entry
 
 
-def _with_split_names(opened: Sequence[tuple[Source, list[ImageSet]]]) -> Iterator[ImageSet]:
-    """Yields the wanted sets of the sources. Those without a name get it from their source's."""
-    sources = [source for source, _ in opened]
-    paths = splits_of_files(_telling_paths(sources))
-    unnamed = {
-        name or "train"
-        for name, (_, sets) in zip(paths, opened, strict=True)
-        if not all(each.name for each in sets)
-    }
-    for (source, sets), path_name in zip(opened, paths, strict=True):
-        own = dict.fromkeys(each.name or path_name or "train" for each in sets)
-        is_named = any(each.name for each in sets)
-        choices = own if is_named else unnamed
-        if source.split and len(choices) == 1 and (not is_named or len(opened) == 1):
-            keeps = split_named(source.split) in own
-            yield from (replace(e, name=next(iter(own)) if keeps else source.split) for e in sets)
-        else:
-            wanted = source.select(choices)
-            named = (replace(each, name=each.name or path_name or "train") for each in sets)
-            yield from (each for each in named if each.name in wanted)
+def _with_split_names(opened: Sequence[tuple[Source, list[ImageSet]]]) -> list[ImageSet]:
+    """Returns the wanted sets of the sources. Those without a name get it from their source's.
+
+    `--split` names the sets that say nothing themselves, unless their paths name several splits.
+    """
+    (first, _), by_path = opened[0], splits_of_files(_telling_paths([each for each, _ in opened]))
+    pairs = [
+        (each, name or "train")
+        for (_, own), name in zip(opened, by_path, strict=True)
+        for each in own
+    ]
+    if first.split and len({name for each, name in pairs if not each.name}) == 1:
+        pairs = [(each, first.split) for each, _ in pairs]
+    sets = [replace(each, name=each.name or name) for each, name in pairs]
+    names = dict.fromkeys(each.name for each in sets)
+    if not first.split:
+        return sets
+    wanted = {first.split, split_named(first.split)} & set(names)
+    if not wanted and len(names) == 1:
+        return [replace(each, name=first.split) for each in sets]
+    (name,) = first.select(names)
+    return [replace(each, name=name) for each in sets if each.name in wanted]
 
 
 def _telling_paths(sources: Sequence[Source]) -> list[str]:

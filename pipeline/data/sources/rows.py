@@ -237,8 +237,8 @@ def row_splits(
 ) -> list[RowSplit]:
     """Returns the splits of a table, given the name and the cells of its split column, if any."""
     names = splits_in_column(cells, file, column, is_given=bool(given.split)) if column else []
-    if not names or (names == ["train"] and not given.split):
-        return [RowSplit("")]
+    if len(names) < 2 and not given.split:  # the file's name may say more than "train" does
+        return [RowSplit(names[0] if names and names != ["train"] else "")]
     return [RowSplit(name, given.split or column, tuple(names)) for name in names]
 
 

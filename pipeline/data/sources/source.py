@@ -58,12 +58,13 @@ class Source:
     def files_by_split(self, matches: Callable[[str], bool]) -> dict[str, dict[str, Location]]:
         """Returns the matching files by the split that their paths name, and then by path.
 
-        The files of a split that `--split` rules out are left out, since they may be unusable.
+        `--split` selects among several splits, or else takes the place of the one name.
         """
         paths, found = sorted(filter(matches, self.paths())), dict[str, dict[str, Location]]()
         for path, name in zip(paths, splits_of_files(paths), strict=True):
             found.setdefault(name, {})[path] = self.listed.get(path) or self.place / path
-        wanted = split_named(self.split)
-        if wanted and wanted in found and not self.columns.split:
-            return {wanted: found[wanted]}
-        return found
+        if not self.split or self.columns.split or not found:
+            return found
+        if len(found) == 1 and split_named(self.split) not in found:
+            return {"": found.popitem()[1]}
+        return {name: found[name] for name in self.select(found)}

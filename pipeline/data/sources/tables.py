@@ -176,8 +176,8 @@ def _read_parquet_file(source: Source, label: str, *, prefer_names: bool) -> lis
     source.uses("--image-column", "--caption-column", "--split-column")
     packs, sets = parquet_packs(file, label, replace(columns, image=column)), []
     for split in dict.fromkeys(pack.split for pack in packs) or [RowSplit("")]:
-        named = replace(columns, split=split.column).identity
-        identity = fingerprint(["parquet", named, split.name or None])  # the workers hash the rows
+        named = replace(columns, split=split.column).identity  # the workers hash the rows
+        identity = fingerprint(["parquet", named, split.name if split.column else None])
         own = [pack for pack in packs if pack.split == split]
         sets.append(ImageSet(split.name, file, identity, packs=own))
     return sets

@@ -157,6 +157,13 @@ def test_a_folder_is_read_by_its_tables_as_they_are_by_themselves(shard, table, 
     assert shard.captions("one", "val") == {1: ["A cat"]}
 
 
+def test_split_folders_may_have_their_tables_beside_them(shard, tmp_path):
+    files = {"train/a.jpg": picture(0), "val/a.jpg": picture(1)}
+    files |= {f"{name}.csv": f"image,caption\na.jpg,In {name}" for name in ("train", "val")}
+    assert shard(write_files(tmp_path / "root", files)).json["rejected"] == 0
+    assert (shard.captions(), shard.captions(split="val")) == ({0: ["In train"]}, {1: ["In val"]})
+
+
 def test_tars_are_divided_by_their_names(shard, tmp_path):
     for number, name in enumerate(["train-0", "train-1", "validation-0", "test-0"]):
         write_tar(tmp_path / f"web/{name}.tar", pairs([number]))
@@ -165,6 +172,9 @@ def test_tars_are_divided_by_their_names(shard, tmp_path):
     assert found == [{0, 1}, {2}, {3}]
     assert shard(tmp_path / "web", "--split", "train", name="one").json
     assert set(shard.captions("one")) == {0, 1}
+    sources = tmp_path / "web/train-*.tar", write_files(tmp_path / "tree", pairs([4]))
+    assert shard(*sources, "--split", "extra", name="two").json
+    assert set(shard.captions("two", "extra")) == {0, 1, 4}
 
 
 def test_a_folder_above_the_sources_names_no_split(shard, tmp_path):
