@@ -25,7 +25,7 @@ from pipeline.io.storage import Location
 from pipeline.pretrain.vocabulary import train_tokenizer
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import parse_overrides, resolve
-from pipeline.runs.folder import RunFolder, all_runs
+from pipeline.runs.run import Run
 from pipeline.train.corpus import open_corpus
 from pipeline.train.device import disable_malloc_trim
 from pipeline.train.world import World
@@ -50,9 +50,9 @@ def bare_loop(workload: Workload, steps: int) -> float:
 
 
 def through_ray(storage: Location, settings: list[str], batch_size: int) -> float:
-    run = RunFolder(storage, f"run-{len(all_runs(storage))}")
+    run = Run(storage, f"run-{len(Run.all(storage))}")
     command = [sys.executable, "-m", "pipeline.cli", "pretrain", "--recipe", "paper", *settings]
-    ours = {"MLFLOW_TRACKING_URI": "", "RAY_ADDRESS": "", "VIRTEX_STORAGE": str(storage)}
+    ours = {"MLFLOW_TRACKING_URI": "", "RAY_ADDRESS": "local", "VIRTEX_STORAGE": str(storage)}
     finished = subprocess.run(
         [*command, "--name", run.name], env=os.environ | ours, capture_output=True, text=True
     )

@@ -198,7 +198,8 @@ def _provide_token(home: Path, scratch: Path) -> None:
         if os.access(home / ".ray", os.W_OK):
             (scratch / ".ray").symlink_to(home / ".ray")
             return
-    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    if "ray" not in sys.modules:  # or else the driver has read its mode already
+        os.environ.setdefault("RAY_AUTH_MODE", "token")  # older versions have it off
     os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
 
 

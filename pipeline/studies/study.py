@@ -225,8 +225,8 @@ def _tasks_for(backbone: BackboneSource, tasks: list[TransferTask]) -> list[Tran
 def _sharding_stage(captions: CaptionDataset, config: Config) -> Stage:
     """Returns the stage that shards the captions."""
     needs_categories = objective_class(config.model.objective).needs_categories
-    classes = (source.read().classes for source in captions.sources)
-    if needs_categories and not (captions.is_sharded() or all(classes)):
+    has_categories = all(source.classes for source in captions.sources)
+    if needs_categories and not (has_categories or captions.is_sharded()):
         raise UsageError(
             f"model.objective={config.model.objective} needs object categories. Point "
             "datasets.captions at a COCO root that has annotations/instances_*.json."

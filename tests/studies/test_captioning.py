@@ -36,11 +36,11 @@ def test_the_stage_captions_and_scores_the_validation_images(pretrained):
     storage = Location.parse(pretrained.storage)
     plan = plan_for(storage, smoke(caption_max_images=7, train_device_batch_size=3))
     run = Run(storage, plan.experiment.default_name)
-    result = run_captioning(plan, run, LocalCompute(), {"study": "a"})
+    result = run_captioning(plan, run, LocalCompute())
 
     assert set(result["metrics"]) == {"CIDEr", "BLEU4", "ROUGE_L"}
     about = {"backbone_run": "base", "backbone_label": "base", "backbone_kind": "run"}
-    assert result.items() >= (about | {"generated": True, "eval_images": 7, "study": "a"}).items()
+    assert result.items() >= (about | {"generated": True, "eval_images": 7}).items()
     assert result["mlflow_run_id"]
 
     arguments = ("--data", plan.dataset.name, "--limit", 7, "--beam", 2, "--format", "coco")
