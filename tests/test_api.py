@@ -22,7 +22,7 @@ from PIL import Image
 from pipeline import api, cli, load_backbone
 from pipeline.captioning import caption_images
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.runtime import arguments, execution
 from pipeline.stopping import signals
 from tests.support.command import REPOSITORY, wait_until
@@ -149,7 +149,7 @@ def test_the_users_handler_gets_the_log_without_secrets(caplog, capsys, monkeypa
 def test_an_interrupt_saves_and_the_next_call_works_in_an_event_loop(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(execution, "disable_malloc_trim", lambda: pytest.fail("not our process"))
     logging.getLogger("pipeline").handlers = []  # pytest has added its own again
-    run = RunFolder(Location.parse(tmp_path), "endless")
+    run = Run(Location.parse(tmp_path), "endless")
     common = {"recipe": "smoke", "local": True, "storage": tmp_path}
 
     def interrupt():

@@ -1,22 +1,29 @@
 """Finds the MLflow server or local database, and connects to it."""
 
+import importlib.util
 import logging
 import os
 import re
 import shlex
+import tempfile
+import uuid
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
+
+from filelock import FileLock
 
 from pipeline.errors import PipelineError, without_secrets
 from pipeline.io.storage import HOME_STORE, Location
-from pipeline.tracking.database import (
-    ARTIFACTS,
-    create_database,
-    database_file,
-    database_uri,
-    relocate_artifacts,
-)
+
+log = logging.getLogger(__name__)
+
+ARTIFACTS = "mlflow-artifacts"
+_SQLITE = "sqlite:///"
+_EXPERIMENTS_PER_SEARCH = 100
+"""Databricks refuses a search in many more."""
 
 # Whatever fails is sent again later, so MLflow's own minutes of retries would only delay that.
 _SETTINGS = {
@@ -44,10 +51,10 @@ class TrackingSetupError(PipelineError):
 
 def tracking_uri(storage: Location) -> str:
     """Returns $MLFLOW_TRACKING_URI, or else the URI of a local SQLite database."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or database_uri(local_home(storage) / "mlflow.db")
+    return os.environ.get("MLFLOW_TRACKING_URI") or _database_uri(_home(storage) / "mlflow.db")
 
 
-def local_home(storage: Location) -> Path:
+def _home(storage: Location) -> Path:
     """Returns the folder for MLflow's files when there is no server.
 
     The folder is always local, because SQLite needs a real file system.
@@ -55,20 +62,53 @@ def local_home(storage: Location) -> Path:
     return Path((storage if storage.is_local else Location.parse(HOME_STORE)).path)
 
 
+def _database_uri(file: Path) -> str:
+    """Returns the tracking URI of a database file. SQLAlchemy gives "%" and "?" a meaning."""
+    return _SQLITE + str(file).replace("%", "%25").replace("?", "%3F")
+
+
+def database_file(storage: Location) -> Path | None:
+    """Returns the SQLite file in which the storage is tracked, or None if it is not a file."""
+    if not (uri := tracking_uri(storage)).startswith(_SQLITE):
+        return None
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])).absolute()
+
+
+def moved_artifacts(uri: str, storage: Location) -> str | None:
+    """Returns where artifacts are now, if they were moved or copied with the storage, else None.
+
+    MLflow stores absolute paths, and has no call to change them. Nothing may be written to or
+    deleted from the old path, which may be another storage's.
+    """
+    home, database = _home(storage), database_file(storage)
+    found = re.fullmatch(rf"file://(.*)(/{ARTIFACTS}(/.*)?)", uri)
+    if not (found and database and database.parent.resolve() == home.resolve()):
+        return None
+    was = Path(unquote(found[1]))
+    return None if was.exists() and was.samefile(home) else home.as_uri() + found[2]
+
+
 def is_server(uri: str) -> bool:
     """True if the tracking URI names a server or a cloud service, not a database or a folder."""
     return _scheme(uri) not in _WITHOUT_SERVER
 
 
+def is_installed() -> bool:
+    """True if MLflow can be imported. Training and inference work without it."""
+    return importlib.util.find_spec("mlflow") is not None
+
+
 def is_tracking_off() -> bool:
     """True if runs and reports are to send nothing to MLflow. `virtex sync` still sends them."""
-    return os.environ.get("VIRTEX_TRACKING", "").lower() in ("off", "0", "false", "no")
+    turned_off = os.environ.get("VIRTEX_TRACKING", "").lower() in ("off", "0", "false", "no")
+    return turned_off or not is_installed()
 
 
 def how_to_open_mlflow(storage: Location) -> str:
     """Returns the server's URL, or the command that opens the local database in MLflow's UI."""
     if is_tracking_off():
-        return "off (VIRTEX_TRACKING); `virtex sync` sends the runs later"
+        reason = "VIRTEX_TRACKING" if is_installed() else "not installed"
+        return f"off ({reason}); `virtex sync` sends the runs later"
     uri = without_secrets(tracking_uri(storage))
     return uri if is_server(uri) else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
 
@@ -78,6 +118,8 @@ def client_class() -> Any:
 
     The import takes seconds, and the settings must precede it.
     """
+    if not is_installed():
+        raise TrackingSetupError("MLflow is not installed.", "Run `pip install mlflow`.")
     os.environ.update(_SETTINGS | dict(os.environ))
     from mlflow import MlflowClient
 
@@ -89,9 +131,13 @@ def client_class() -> Any:
 def connect(storage: Location) -> Any:
     """Returns an MLflow client, creating the local database if needed."""
     uri, client = tracking_uri(storage), client_class()
-    if file := database_file(uri):
-        create_database(file, local_home(storage) / ARTIFACTS)
-        relocate_artifacts(file, local_home(storage) / ARTIFACTS)
+    if (file := database_file(storage)) and not file.exists():
+        # MLflow cannot open a database whose creation was interrupted, so it gets its name last.
+        with FileLock(file.with_name(f".{file.name}.lock")):
+            if not file.exists():
+                draft = file.with_name(f".{uuid.uuid4().hex}.partial")
+                client(_database_uri(draft)).search_experiments(max_results=1)
+                draft.replace(file)
     try:
         return client(uri)
     except Exception as error:
@@ -121,17 +167,47 @@ def require_active(experiment: Any) -> None:
 
 
 def experiment_id(client: Any, name: str, storage: Location) -> str:
-    """Returns the id of the named experiment, creating it if needed. Raises if it is deleted."""
-    if not (experiment := find_experiment(client, name)):
-        local = not is_server(tracking_uri(storage))
-        artifacts = (local_home(storage) / ARTIFACTS).as_uri() if local else None
-        try:
-            return str(client.create_experiment(_full_name(client, name), artifacts))
-        except Exception:
-            if not (experiment := find_experiment(client, name)):  # else another run won
-                raise
-    require_active(experiment)
-    return str(experiment.experiment_id)
+    """Returns the id of the named experiment, creating it if needed. Raises if it is deleted.
+
+    An experiment from before the storage was moved gets another name, and a new one replaces it.
+    """
+    if experiment := find_experiment(client, name):
+        require_active(experiment)
+        if not moved_artifacts(experiment.artifact_location, storage):
+            return str(experiment.experiment_id)
+        renamed = f"{name[:200]} (before move {experiment.experiment_id})"
+        client.rename_experiment(experiment.experiment_id, renamed)
+        log.info('The storage has moved. Its earlier MLflow runs are in "%s".', renamed)
+    database = database_file(storage)
+    folder = (database.parent if database else _home(storage)) / ARTIFACTS
+    artifacts = None if is_server(tracking_uri(storage)) else folder.as_uri()
+    try:
+        return str(client.create_experiment(_full_name(client, name), artifacts))
+    except Exception:
+        if not (experiment := find_experiment(client, name)):  # else another run won
+            raise
+        return str(experiment.experiment_id)
+
+
+def experiment_groups(client: Any) -> Iterator[list[str]]:
+    """Yields the ids of all active experiments, as many at a time as one search may take."""
+    for page in search_pages(client.search_experiments):
+        for start in range(0, len(page), _EXPERIMENTS_PER_SEARCH):
+            yield [each.experiment_id for each in page[start : start + _EXPERIMENTS_PER_SEARCH]]
+
+
+def tagged_runs(client: Any, experiments: list[str], tag: str, value: str) -> list[Any]:
+    """Returns the experiments' runs that have this value of a tag, the earliest first."""
+    query, order = f"tags.`{tag}` = '{value}'", ["start_time ASC"]
+    pages = search_pages(client.search_runs, experiments, query, order_by=order)
+    return [run for page in pages for run in page]
+
+
+def upload(client: Any, run_id: str, name: str, content: bytes, folder: str | None = None) -> None:
+    """Stores the bytes as an artifact of a run."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / name).write_bytes(content)
+        client.log_artifact(run_id, str(Path(scratch) / name), folder)
 
 
 def search_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
@@ -151,6 +227,23 @@ def _scheme(uri: str) -> str:
     """Returns a tracking URI's scheme without a database driver; "" for a path."""
     found = re.match(r"databricks$|[a-z][a-z0-9.-]+(?=(\+\w+)?:)", uri.lower())
     return found[0] if found else ""
+
+
+@contextmanager
+def mlflow_errors(storage: Location, action: str, remedy: str = "") -> Iterator[None]:
+    """Turns MLflow's failure inside the block into a PipelineError.
+
+    `action` completes "Cannot ... MLflow", and `remedy` ends the message.
+    """
+    try:
+        yield
+    except PipelineError:
+        raise
+    except Exception as error:  # MLflow, its stores and their drivers raise unrelated types
+        raise PipelineError(
+            f"Cannot {action} MLflow at {tracking_uri(storage)} ({root_cause(error)}). Check that "
+            f"MLFLOW_TRACKING_URI names a running MLflow 3, and try again. {remedy}".strip()
+        ) from error
 
 
 def root_cause(error: Exception) -> str:

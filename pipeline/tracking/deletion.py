@@ -1,15 +1,20 @@
 """Finds and deletes the MLflow runs of stored runs."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import AbstractContextManager
 
-from pipeline.errors import PipelineError
 from pipeline.io.storage import Location
-from pipeline.tracking.client import connect, root_cause, search_pages, tracking_uri
-from pipeline.tracking.database import database_file
-from pipeline.tracking.writer import EXPERIMENTS_PER_SEARCH
+from pipeline.tracking.client import (
+    connect,
+    database_file,
+    experiment_groups,
+    mlflow_errors,
+    moved_artifacts,
+    root_cause,
+    tagged_runs,
+    tracking_uri,
+)
+from pipeline.tracking.writer import UID_TAG
 
 log = logging.getLogger(__name__)
 
@@ -18,38 +23,37 @@ class MlflowEntries:
     """The runs in the MLflow server or local database that a storage is tracked in."""
 
     def __init__(self, storage: Location) -> None:
-        self.uri = tracking_uri(storage)
-        self._experiments: list[str] = []
-        if (file := database_file(self.uri)) and not file.exists():  # connecting would create it
+        self.storage, self.uri = storage, tracking_uri(storage)
+        self._groups: list[list[str]] = []
+        if (file := database_file(storage)) and not file.exists():  # connecting would create it
             return
         with self._errors():
             self._client = connect(storage)
-            pages = search_pages(self._client.search_experiments)
-            self._experiments = [each.experiment_id for page in pages for each in page]
+            self._groups = list(experiment_groups(self._client))
 
     def find(self, uid: str) -> list[str]:
         """Returns the MLflow ids of the stored run with this uid, from any experiment."""
-        found, experiments = [], iter(self._experiments)
         with self._errors():
-            while group := list(islice(experiments, EXPERIMENTS_PER_SEARCH)):
-                query = f"tags.`virtex.uid` = '{uid}'"
-                pages = search_pages(self._client.search_runs, group, query)
-                found += [str(run.info.run_id) for page in pages for run in page]
-        return found
+            found = (tagged_runs(self._client, group, UID_TAG, uid) for group in self._groups)
+            return [str(run.info.run_id) for runs in found for run in runs]
 
     def delete(self, run_id: str) -> None:
         """Deletes an MLflow run and its artifacts. Artifacts that cannot be deleted get a warning.
 
         MLflow only marks the run as deleted, and leaves its rows for `mlflow gc`.
         """
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
         with self._errors():
-            artifacts = self._client.get_run(run_id).info.artifact_uri
+            stored = self._client.get_run(run_id).info.artifact_uri
+            artifacts = moved_artifacts(stored, self.storage) or stored
             try:
+                # The client cannot delete artifacts. The repositories of MLflow's plugin API can.
+                from mlflow.store.artifact import artifact_repository_registry as registry
+
                 if run_id not in artifacts:
                     raise ValueError("other runs may share that folder")
-                get_artifact_repository(artifacts, tracking_uri=self.uri).delete_artifacts()
+                registry.get_artifact_repository(
+                    artifacts, tracking_uri=self.uri
+                ).delete_artifacts()
             except Exception as error:  # each artifact store has its own exception types
                 log.warning(
                     "Cannot delete the artifacts in %s (%s). Run `mlflow gc` to delete them.",
@@ -57,14 +61,7 @@ class MlflowEntries:
                 )
             self._client.delete_run(run_id)
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _errors(self) -> AbstractContextManager[None]:
         """Turns MLflow's failure inside the block into a PipelineError with the remedy."""
-        try:
-            yield
-        except Exception as error:
-            raise PipelineError(
-                f"Cannot use MLflow at {self.uri} ({root_cause(error)}). No file was removed from "
-                "the storage. Check MLFLOW_TRACKING_URI and the server, and repeat the command. "
-                "To delete the files and leave MLflow as it is, set VIRTEX_TRACKING=off."
-            ) from error
+        remedy = "No file was removed. To delete the files only, set VIRTEX_TRACKING=off."
+        return mlflow_errors(self.storage, "use", remedy)

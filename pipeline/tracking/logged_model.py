@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from PIL import Image
 
 import pipeline
 from pipeline.config import TrackingConfig
-from pipeline.errors import PipelineError, without_secrets
+from pipeline.errors import without_secrets
 from pipeline.io.serialization import file_checksum, fingerprint
 from pipeline.io.storage import Location
 from pipeline.model.classifier import Classifier
@@ -35,23 +35,21 @@ from pipeline.model.formats.exported import (
     preprocessing_of,
 )
 from pipeline.model.formats.timm import write_timm_folder
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.tracking import served_model
 from pipeline.tracking.client import (
     client_class,
     connect,
     experiment_id,
-    root_cause,
+    mlflow_errors,
     search_pages,
     tracking_uri,
 )
 from pipeline.tracking.writer import MlflowWriter
 
 _CONTENT_TAG = "virtex.content"
-_SERVED_CODE = (
-    *("tracking/served_model.py", "errors.py", "data/images.py", "data/deep_images.py"),
-    *("data/image_metadata.py", "data/value_range.py", "data/centre_crop.py"),
-)
+_IMAGE_MODULES = ("preprocessing", "decoding", "deep_images", "metadata", "value_range")
+_SERVED_CODE = ("tracking/served_model", "errors", *(f"data/images/{m}" for m in _IMAGE_MODULES))
 """`served_model` and all our modules that it imports."""
 
 
@@ -81,7 +79,7 @@ def save_mlflow_model(model: Exportable, folder: Path, card: str) -> float:
 
 
 def log_mlflow_model(
-    folder: Path, label: str, run: RunFolder | None, storage: Location
+    folder: Path, label: str, run: Run | None, storage: Location
 ) -> dict[str, Any]:
     """Logs a saved model, writes its ids into its `MLmodel` file, and returns them.
 
@@ -94,7 +92,7 @@ def log_mlflow_model(
     files = sorted(file for file in folder.rglob("*") if file.is_file() and file.name != "MLmodel")
     content = fingerprint({str(f.relative_to(folder)): file_checksum(f) for f in files})
     result = run.result() if run else None
-    with _mlflow_errors(storage):
+    with mlflow_errors(storage, "log the model to", "With VIRTEX_TRACKING=off it is only saved."):
         if run and result:
             writer = MlflowWriter(run)
             writer.finish(result)
@@ -132,21 +130,6 @@ def _outputs(mlflow_run: Any) -> list[str]:
     """Returns the ids of the models that an MLflow run lists as its outputs."""
     listed = mlflow_run.outputs.model_outputs if mlflow_run.outputs else []
     return [output.model_id for output in listed]
-
-
-@contextmanager
-def _mlflow_errors(storage: Location) -> Iterator[None]:
-    """Turns MLflow's failure inside the block into a PipelineError with the remedy."""
-    try:
-        yield
-    except PipelineError:
-        raise
-    except Exception as error:  # MLflow, its stores and their drivers raise unrelated types
-        raise PipelineError(
-            f"Cannot log the model to MLflow at {tracking_uri(storage)} ({root_cause(error)}). "
-            "Check that MLFLOW_TRACKING_URI names a running MLflow 3, and repeat the command. "
-            "With VIRTEX_TRACKING=off the model is only saved."
-        ) from error
 
 
 def _write_data(model: Exportable, folder: Path) -> dict[str, Any]:
@@ -203,11 +186,12 @@ def _copy_code(scratch: Path) -> Path:
     The package is named after its content, so models of several releases load in one process.
     """
     root = Path(pipeline.__file__).parent
-    sources = {name: (root / name).read_text(encoding="utf-8") for name in _SERVED_CODE}
+    sources = {f"{name}.py": (root / f"{name}.py").read_text("utf-8") for name in _SERVED_CODE}
     package = scratch / f"virtex_model_{fingerprint(sources)[:8]}"
     for name, source in sources.items():
         (package / name).parent.mkdir(parents=True, exist_ok=True)
-        (package / name).with_name("__init__.py").touch()
+        for folder in Path(name).parents:
+            (package / folder / "__init__.py").touch()
         renamed = re.sub(r"(?m)^( *from )pipeline\b", rf"\1{package.name}", source)
         (package / name).write_text(renamed, encoding="utf-8")
     return package

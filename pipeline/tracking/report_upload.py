@@ -2,10 +2,8 @@
 
 import logging
 import queue
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from pipeline.io.storage import Location
 from pipeline.tracking.client import (
@@ -15,8 +13,9 @@ from pipeline.tracking.client import (
     is_server,
     is_tracking_off,
     root_cause,
-    search_pages,
+    tagged_runs,
     tracking_uri,
+    upload,
 )
 
 log = logging.getLogger(__name__)
@@ -71,15 +70,12 @@ def _upload_steps(
     client = connect(storage)
     mlflow_experiment = experiment_id(client, experiment, storage)
     yield None
-    query = f"tags.`{_REPORT_KEY_TAG}` = '{report_key}'"
-    found = next(filter(None, search_pages(client.search_runs, [mlflow_experiment], query)), None)
+    found = tagged_runs(client, [mlflow_experiment], _REPORT_KEY_TAG, report_key)
     tags = {_REPORT_KEY_TAG: report_key, "virtex.task": "report", "virtex.storage": str(storage)}
     run = found[0] if found else client.create_run(mlflow_experiment, tags=tags, run_name="report")
     yield None
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, content in files.items():
-            (Path(scratch) / name).write_bytes(content)
-            client.log_artifact(run.info.run_id, str(Path(scratch) / name))
-            yield None
+    for name, content in files.items():
+        upload(client, run.info.run_id, name, content)
+        yield None
     client.set_terminated(run.info.run_id, "FINISHED")
     yield str(run.info.run_id)

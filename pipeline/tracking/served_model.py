@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.data.images.centre_crop import centre_crop
-from pipeline.data.images.decoding import BadImageError, decode
+from pipeline.data.images.decoding import BadImageError
+from pipeline.data.images.preprocessing import Preprocessing
 
 REQUIREMENTS = (
     *("torch", "torchvision", "timm", "safetensors", "numpy", "pandas"),
@@ -34,7 +34,7 @@ class ServedModel:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.description = json.loads((folder / DESCRIPTION).read_text())
-        self.device = device
+        self.device, self.steps = device, Preprocessing.from_json(self.description["preprocessing"])
         config = json.loads((folder / "config.json").read_text())
         backbone = timm.create_model(config["architecture"], num_classes=0, **config["model_args"])
         backbone.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
@@ -74,19 +74,16 @@ class ServedModel:
 
     def _prepare(self, content: object, row: int) -> Tensor:
         """Returns the normalised centre crop of an image file's bytes, as (3, size, size)."""
-        steps = self.description["preprocessing"]
         if not isinstance(content, bytes | bytearray):
             raise ValueError(
                 f"Row {row} of {COLUMN!r} is a {type(content).__name__}. Give the bytes of an "
                 "image file; over HTTP, in base64."
             )
         try:
-            image = decode(bytes(content), steps["value_range"] and tuple(steps["value_range"]))
+            pixels = torch.from_numpy(np.array(self.steps.pixels(bytes(content)))) / 255
         except BadImageError as error:
             raise ValueError(f"Row {row} of {COLUMN!r}: {error}.") from error
-        crop = centre_crop(image, steps["image_size"], steps["crop"], steps["whole_pixels"])
-        pixels = torch.from_numpy(np.array(crop)) / 255
-        normalised = (pixels - torch.tensor(steps["mean"])) / torch.tensor(steps["std"])
+        normalised = (pixels - torch.tensor(self.steps.mean)) / torch.tensor(self.steps.std)
         return normalised.permute(2, 0, 1)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from pipeline.io.progress import log_to_stderr
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder, metrics_poll_seconds
+from pipeline.runs.run import Run, metrics_poll_seconds
 from pipeline.tracking.client import client_class, root_cause
 from pipeline.tracking.writer import MlflowWriter
 
@@ -27,7 +27,7 @@ SECONDS_BETWEEN_SENDS = 5.0
 def follow() -> None:
     """Sends the run's new metrics and pictures to MLflow at intervals, until the run ends."""
     start = json.loads(sys.stdin.readline())
-    run = RunFolder(Location(*start["storage"]), start["name"])
+    run = Run(Location(*start["storage"]), start["name"])
     endings: queue.Queue[dict[str, Any]] = queue.Queue()
     threading.Thread(
         target=lambda: endings.put(json.loads(sys.stdin.readline() or '{"status": "KILLED"}')),

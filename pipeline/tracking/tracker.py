@@ -15,9 +15,9 @@ from typing import Any
 
 import pipeline
 from pipeline.io.serialization import to_json
-from pipeline.runs.folder import Result, RunFolder
+from pipeline.runs.run import Result, Run
 from pipeline.stopping.signals import block_signals_in_children
-from pipeline.tracking.client import is_tracking_off, tracking_uri
+from pipeline.tracking.client import database_file, is_tracking_off
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _LONGEST_WAIT_WHEN_STOPPED = 5.0
 class Tracker:
     """Starts and stops the background process that copies a run to MLflow."""
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
         self.run_id: str | None = None
         self._state, self._last_message_time = "starting", time.monotonic()
@@ -70,7 +70,7 @@ class Tracker:
         self._send({"status": status, "result": result})
         if self._state != "ready":  # an idle process sends no status lines
             self._last_message_time = time.monotonic()
-        is_file = tracking_uri(self.run.storage).startswith("sqlite:")
+        is_file = database_file(self.run.storage) is not None
         deadline = time.monotonic() + _LONGEST_WAIT_WHEN_STOPPED if status == "KILLED" else math.inf
         while self._listener.is_alive() and time.monotonic() < deadline:
             timeout = _SQLITE_TIMEOUT if is_file else _TIMEOUTS.get(self._state, 2.0)

@@ -1,36 +1,37 @@
 """Copies a run from storage to MLflow. Repeating the copy sends nothing twice."""
 
 import re
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from pipeline.io.secrets import redact
 from pipeline.recipes.keys import flatten
-from pipeline.runs.folder import Result, Row, RunFolder, RunRecord
-from pipeline.tracking.client import connect, experiment_id, find_experiment, search_pages
+from pipeline.runs.run import Result, Row, Run, RunRecord
+from pipeline.tracking.client import (
+    connect,
+    experiment_groups,
+    experiment_id,
+    find_experiment,
+    moved_artifacts,
+    tagged_runs,
+    upload,
+)
 
 ROWS_PER_REQUEST = 40
 VALUES_PER_REQUEST = 100
-EXPERIMENTS_PER_SEARCH = 100
-"""Databricks refuses a search in many more."""
+UID_TAG = "virtex.uid"
 
 # This metric holds the last step sent. It is kept only in MLflow, so no other record can disagree.
 _CURSOR = "step"
-_UID = "virtex.uid"
 _LINKS = {"backbone_run": "virtex.pretraining_run_id", "parent_run": "mlflow.parentRunId"}
 
 
 class MlflowWriter:
     """Finds or creates a stored run's MLflow run, and sends what MLflow does not have yet."""
 
-    def __init__(self, run: RunFolder, alive: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, run: Run, alive: Callable[[], None] = lambda: None) -> None:
         """`alive` is called whenever MLflow has answered."""
         record = run.record()
         assert record
@@ -62,12 +63,14 @@ class MlflowWriter:
         if self._pictures is None:
             listed = self.client.list_artifacts(self.id)
             if "config.yaml" not in [file.path for file in listed] and self.run.config.is_file():
-                self._upload("config.yaml", _redacted_yaml(self.run.config.read_bytes()))
+                upload(self.client, self.id, "config.yaml", self.run.config_text().encode())
             sent = self.client.list_artifacts(self.id, "pictures")
             self._pictures = {Path(file.path).name for file in sent}
         for name in self.run.pictures.names():
             if name not in self._pictures and not name.startswith("."):
-                self._upload(name, (self.run.pictures / name).read_bytes(), "pictures")
+                content = (self.run.pictures / name).read_bytes()
+                upload(self.client, self.id, name, content, "pictures")
+                self.alive()
                 self._pictures.add(name)
 
     def mark(self, status: str) -> None:
@@ -80,9 +83,7 @@ class MlflowWriter:
             self.status = status
 
     def finish(self, result: Result) -> None:
-        """Sends the remaining metrics, the final scores and the pictures, and marks the run
-        finished.
-        """
+        """Sends the remaining metrics, the scores and the pictures, and marks the run finished."""
         self.catch_up()
         self._tag_related_runs()  # a parent may have reached MLflow after its child
         per_class = {f"AP/{name}": ap for name, ap in result.get("per_class_AP", {}).items()}
@@ -103,38 +104,29 @@ class MlflowWriter:
         created = self.client.create_run(
             experiment_id(self.client, name, self.run.storage),
             start_time=int(self.record.started * 1000),
-            tags={_UID: self.record.uid},
+            tags={UID_TAG: self.record.uid},
             run_name=self.run.name,
         )
         return str(created.info.run_id)
 
     def _find_run(self, record: RunRecord) -> str | None:
-        """Returns the MLflow id of the run with this record, or None."""
-        query = f"tags.`{_UID}` = '{record.uid}'"
-        for experiments in self._experiments_to_search(record.settings["tracking.experiment"]):
-            search = partial(self.client.search_runs, order_by=["start_time ASC"])
-            for page in search_pages(search, experiments, query):
-                self.alive()
-                if page:
-                    return str(page[0].info.run_id)
-        return None
+        """Returns the MLflow id of the run with this record, or None.
 
-    def _experiments_to_search(self, name: str) -> Iterator[list[str]]:
-        """Yields groups of experiment ids: the named one, and then all.
-
-        A run is in another experiment if it was resumed with another `tracking.experiment`.
+        A run is in another experiment if it was resumed with another `tracking.experiment`. One
+        from before the storage was moved does not count, since it cannot take artifacts.
         """
-        if own := find_experiment(self.client, name):
-            yield [own.experiment_id]
-        for page in search_pages(self.client.search_experiments):
+        own = find_experiment(self.client, record.settings["tracking.experiment"])
+        for group in chain([[own.experiment_id]] if own else [], experiment_groups(self.client)):
+            found = tagged_runs(self.client, group, UID_TAG, record.uid)
             self.alive()
-            others = iter(each.experiment_id for each in page)
-            while group := list(islice(others, EXPERIMENTS_PER_SEARCH)):
-                yield group
+            for each in found:
+                if not moved_artifacts(each.info.artifact_uri, self.run.storage):
+                    return str(each.info.run_id)
+        return None
 
     def _id_of(self, name: str | None) -> str | None:
         """Returns the MLflow id of the stored run with this name, or None."""
-        record = RunFolder(self.run.storage, name).record() if name else None
+        record = Run(self.run.storage, name).record() if name else None
         return self._find_run(record) if record else None
 
     def _tag_related_runs(self) -> None:
@@ -188,21 +180,6 @@ class MlflowWriter:
         while batch := list(islice(unsent, VALUES_PER_REQUEST)):
             self.client.log_batch(run_id, batch)
             self.alive()
-
-    def _upload(self, name: str, content: bytes, folder: str | None = None) -> None:
-        """Uploads a file as an artifact of the run."""
-        with tempfile.TemporaryDirectory() as scratch:
-            (Path(scratch) / name).write_bytes(content)
-            self.client.log_artifact(self.id, str(Path(scratch) / name), folder)
-        self.alive()
-
-
-def _redacted_yaml(content: bytes) -> bytes:
-    """Returns a stored config without the secrets that earlier releases left in it."""
-    stored = yaml.safe_load(content)
-    if (redacted := redact(stored)) == stored:
-        return content
-    return yaml.safe_dump(redacted, sort_keys=False, allow_unicode=True).encode()
 
 
 def _metric_name(name: str) -> str:

@@ -2,7 +2,7 @@ import pytest
 from mlflow import MlflowClient
 
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from tests.support.command import wait_until
 from tests.support.proxy import proxy_for
 from tests.support.servers import free_port
@@ -32,7 +32,7 @@ def test_a_run_ends_without_mlflow_and_sync_sends_it_once(virtex, mlflow_url, mo
 def test_metrics_arrive_once_after_outages_in_the_middle_and_at_the_end(
     virtex, mlflow_url, monkeypatch
 ):
-    run, client = RunFolder(Location.parse(virtex.storage), "twice-down"), MlflowClient(mlflow_url)
+    run, client = Run(Location.parse(virtex.storage), "twice-down"), MlflowClient(mlflow_url)
 
     def sent():
         experiments = [each.experiment_id for each in client.search_experiments()]

@@ -3,18 +3,20 @@
 import json
 import shutil
 import sqlite3
+import sys
 import uuid
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from PIL import Image
 
 from pipeline.config import Config, TrackingConfig
 from pipeline.io.storage import Location
 from pipeline.manage.doctor.checks import check_mlflow
-from pipeline.runs.folder import RunFolder
 from pipeline.runs.identity import Experiment, write_run_record
+from pipeline.runs.run import Run
 from pipeline.tracking.client import connect, how_to_open_mlflow, is_server
 from pipeline.tracking.writer import MlflowWriter
 from tests.support import clouds
@@ -26,7 +28,7 @@ AZURE_ML = "azureml://127.0.0.1/mlflow/v1.0/subscriptions/0/workspaces/tests"
 
 
 def stored_run(storage, name, experiment="virtex"):
-    run = RunFolder(Location.parse(storage), name)
+    run = Run(Location.parse(storage), name)
     config = Config(tracking=TrackingConfig(experiment))
     write_run_record(Experiment("pretrain", "smoke", config, {}), run, 1, {})
     run.write_result({"step": 1, "metrics": {"loss": 1.0}})
@@ -87,14 +89,39 @@ def test_nothing_is_written_to_where_the_storage_was(virtex, own_database, tmp_p
     (stored_run(moved.storage, "before", experiment).pictures / "a.png").write_bytes(b"new")
     stored_run(moved.storage, "after", experiment)
     ids = synced(moved)
-    assert ids["before"] == first["before"] and files_in(virtex.storage) == left_behind
+    assert synced(moved) == ids
+    client = connect(Location.parse(moved.storage))
+    earlier, later = (client.get_run(each["before"]) for each in (first, ids))
+    assert earlier.info.lifecycle_stage == "active" and later.data.metrics == {"loss": 1.0}
+    assert client.get_experiment(later.info.experiment_id).name == experiment
     artifacts = moved.storage / "mlflow-artifacts"
     assert (artifacts / ids["before"] / "artifacts/pictures/a.png").read_bytes() == b"new"
     assert (artifacts / ids["after"] / "artifacts/config.yaml").is_file()
+    assert moved("delete", "run", "before", "--yes").status == 0
+    assert [file.parts[-3] for file in artifacts.rglob("config.yaml")] == [ids["after"]]
+    assert files_in(virtex.storage) == left_behind
+
+
+def test_a_storage_that_is_named_through_a_link_has_not_moved(virtex, own_database, tmp_path):
+    stored_run(virtex.storage, "run", uuid.uuid4().hex)
+    (tmp_path / "link").symlink_to(virtex.storage)
+    assert synced(virtex) == synced(Virtex(tmp_path / "link"))
+
+
+def test_training_and_inference_need_no_mlflow(virtex, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    small = "train.steps=1", "data.image_size=32", "caption.previews=0"
+    trained = virtex("pretrain", "--recipe", "smoke", "--local", "--name", "r", "--json", *small)
+    assert trained.json["mlflow_run_id"] is None and "MLflow" not in trained.err
+    Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
+    assert len(virtex("caption", "r", tmp_path / "a.png", "--json").json["captions"]) == 1
+    refused = virtex("sync")
+    assert refused.status == 1 and "pip install mlflow" in refused.err
 
 
 def test_a_database_is_created_in_a_storage_whose_path_looks_like_a_url(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    monkeypatch.chdir(tmp_path)
     virtex = Virtex(tmp_path / "a%41?b=c #d")
     stored_run(virtex.storage, "run")
     run_id = synced(virtex)["run"]
