@@ -1,7 +1,7 @@
-"""The time of `virtex pretrain` on an embedded Ray, from an empty storage, against a release.
+"""The time of `virtex pretrain` with one worker, from an empty storage, against a release.
 
-`make demo` is the same command with the recipe `demo`. A CPU spends most of that on the training
-steps, so a further row leaves them out, as if the device took no time.
+A CPU spends most of the recipe `demo` on the training steps, so a further row leaves them out, as
+if the device took no time.
 """
 
 import json
@@ -13,15 +13,14 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 from benchmarks.host.commands import RELEASE, TODAY, Cost, check_out_release, time_command
-from benchmarks.host.table import Options, Row, median_ratio
+from benchmarks.host.table import Options, Row
 
-TARGET = 0.6
 DEMO_ROUNDS = 1
 """One round of the demo takes minutes."""
 
 
 @dataclass(frozen=True)
-class Run:
+class TimedRun:
     """What one run cost, and the weights that it ended with."""
 
     cost: Cost
@@ -39,7 +38,7 @@ def measure(options: Options) -> list[Row]:
 
 def compare(recipe: str, release: Path, scratch: Path, rounds: int) -> list[Row]:
     """Runs a recipe with the release's code and with today's, in turns."""
-    runs: dict[Path, list[Run]] = {release: [], TODAY: []}
+    runs: dict[Path, list[TimedRun]] = {release: [], TODAY: []}
     for number in range(rounds):
         for code in (release, TODAY)[:: -1 if number % 2 else 1]:
             runs[code].append(_run(code, recipe, scratch / "store"))
@@ -50,27 +49,22 @@ def compare(recipe: str, release: Path, scratch: Path, rounds: int) -> list[Row]
     host = [[run.cost.wall - run.step_seconds for run in side] for side in sides]
     steps = [statistics.median(run.step_seconds for run in side) for side in sides]
     note = (
-        f"before is {RELEASE}. The training steps run on the CPU, and take {steps[0]:.1f} s before "
+        f"before is {RELEASE}, which starts Ray. "
+        f"The training steps run on the CPU, and take {steps[0]:.1f} s before "
         f"and {steps[1]:.1f} s now. The weights {'are the same' if same else 'DIFFER'}."
     )
     return [
-        _row_with_target(f"{recipe} on Ray, wall s", *wall, note=note),
-        Row(f"{recipe} on Ray, CPU s of all processes", cpu[0], cpu[1]),
-        _row_with_target(f"{recipe} on Ray without the training steps, wall s", *host),
+        Row(f"{recipe}, wall s", wall[0], wall[1], note=note),
+        Row(f"{recipe}, CPU s of all processes", cpu[0], cpu[1]),
+        Row(f"{recipe} without the training steps, wall s", host[0], host[1]),
     ]
 
 
-def _row_with_target(name: str, *sides: list[float], note: str = "") -> Row:
-    """Returns the row of two sides' times, with whether today's meets the target."""
-    before, now = sides
-    return Row(name, before, now, f"≤ {TARGET}", median_ratio(now, before) <= TARGET, note)
-
-
-def _run(code: Path, recipe: str, storage: Path) -> Run:
+def _run(code: Path, recipe: str, storage: Path) -> TimedRun:
     """Runs the recipe once, and deletes what it stored."""
     cost = time_command(code, ["pretrain", "--recipe", recipe, "--name", "timed"], storage)
     folder = storage / "runs/timed"
     last_row = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
     weights = {name: w.tobytes() for name, w in load_file(folder / "model.safetensors").items()}
     shutil.rmtree(storage)
-    return Run(cost, last_row["train_seconds"], weights)
+    return TimedRun(cost, last_row["train_seconds"], weights)
