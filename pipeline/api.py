@@ -1,12 +1,7 @@
 """The Python API: one function for each `virtex` command. See docs/api.md.
 
 Each function takes the command's arguments, its flags as keywords and its `key=value` pairs as
-`settings`, and returns what `--json` prints. These keywords mean the same everywhere:
-
-    storage   a folder or an fsspec URL (default: $VIRTEX_STORAGE, else ~/virtex-store)
-    recipe    a built-in recipe, or a YAML file that extends one
-    settings  {"train.steps": 5} or {"train": {"steps": 5}}; docs/config.md lists the keys
-    local     run in this process, without Ray
+`settings`, such as {"train.steps": 5} or {"train": {"steps": 5}}. It returns what `--json` prints.
 
 A mistake in the arguments or the inputs raises `UsageError`, and any other explained failure
 raises its base class, `PipelineError`. An interrupt saves a checkpoint and raises
@@ -19,7 +14,7 @@ raises its base class, `PipelineError`. An interrupt saves a checkpoint and rais
 import os
 import time
 from collections.abc import Sequence
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from pipeline.config import Architecture, CaptionConfig, TrackingConfig
 from pipeline.errors import DamagedError, PipelineError, UsageError
@@ -55,6 +50,9 @@ from pipeline.runtime.arguments import (
 )
 from pipeline.runtime.calls import api_call, exclusive_api_call
 from pipeline.task_table import TRANSFER_TASKS
+
+if TYPE_CHECKING:
+    from pipeline.runtime.compute import Compute
 
 __all__ = [
     "DamagedError",
@@ -95,6 +93,13 @@ _SHARED_WITH_FEW_SHOT = (
     "data.loader_workers",
     "train.precision",
 )
+
+
+def _compute(local: bool, *, lone: bool = True) -> "Compute":
+    """Returns where the work runs. `lone` is false if several runs share the cluster."""
+    from pipeline.cluster.compute import choose_compute
+
+    return choose_compute(local, lone=lone)
 
 
 @exclusive_api_call
@@ -146,7 +151,7 @@ def adapt(
         config,
         few_shot,
         storage_root(storage),
-        arguments.compute(local),
+        _compute(local),
         name,
     )
 
@@ -213,21 +218,28 @@ def shard(
     Returns `name`, `location` and `splits`, with the counts of images, captions, shards and rejects
     of each.
     """
-    from pipeline.shard import make_filters, make_options, shard
+    from pipeline.shard import shard_sources
 
-    filters = make_filters(min_caption_length, max_caption_length, min_side, drop_duplicates)
-    return shard(
+    return shard_sources(
         [os.fspath(each) for each in (*as_list(source), *more_sources)],
         name,
         storage_root(storage),
-        make_options(shard_size, size, max_rejected, filters, location(only), value_range),
-        arguments.compute(local),
+        _compute(local),
         images=location(images),
         split=split,
         image_column=image_column,
         caption_columns=as_list(caption_column),
         split_column=split_column,
         extend=extend,
+        shard_size=shard_size,
+        size=size,
+        max_rejected=max_rejected,
+        min_caption_length=min_caption_length,
+        max_caption_length=max_caption_length,
+        min_side=min_side,
+        drop_duplicates=drop_duplicates,
+        only=location(only),
+        value_range=value_range,
     )
 
 
@@ -274,7 +286,7 @@ def pretrain(
     """
     began = time.monotonic()
     built_in, config = arguments.config(recipe, arguments.overrides(settings, data), PRETRAIN)
-    store, compute = storage_root(storage), arguments.compute(local)
+    store, compute = storage_root(storage), _compute(local)
     if plan:
         from pipeline.pretrain.plan import estimate_pretraining
 
@@ -309,7 +321,7 @@ def transfer(
     built_in, config = arguments.config(recipe, arguments.overrides(settings), task)
     from pipeline.tasks.command import transfer
 
-    root, store, compute = Location.parse(data), storage_root(storage), arguments.compute(local)
+    root, store, compute = Location.parse(data), storage_root(storage), _compute(local)
     return transfer(task, built_in, config, os.fspath(backbone), root, store, compute, name)
 
 
@@ -340,15 +352,10 @@ def sweep(
     base = read_recipe(os.fspath(recipe))
     spec = read_sweep(os.fspath(sweep), base.built_in)
     overrides = arguments.overrides(settings, data)
-    from pipeline.studies import sweep as sweeps
+    from pipeline.studies.sweep import run_sweep
 
-    run_trials: sweeps.RunTrials = sweeps.one_by_one
-    if not local:
-        from pipeline.runtime.ray.tuning import run_trials_with_tune
-
-        run_trials = run_trials_with_tune
-    compute = arguments.compute(local, lone=False)
-    return sweeps.sweep(spec, base, overrides, storage_root(storage), compute, run_trials, name)
+    store, compute = storage_root(storage), _compute(local, lone=False)
+    return run_sweep(spec, base, overrides, store, compute, name)
 
 
 @exclusive_api_call
@@ -371,7 +378,7 @@ def run(
     layered = arguments.recipe_with(recipe, arguments.overrides(settings))
     from pipeline.studies.study import study
 
-    compute = arguments.compute(local, lone=False)
+    compute = _compute(local, lone=False)
     return study(layered, storage_root(storage), compute, name, plan_only=plan)
 
 
@@ -414,19 +421,23 @@ def caption(
     `images` may also be Pillow images. Returns `captions`, each with `image`, `caption` and
     `log_prob`, and the images that were `unreadable`.
     """
-    from pipeline.inference.caption import caption, make_request
+    from pipeline.inference.caption import caption_images
 
-    folder, ids_file = location(attention), location(ids)
-    return caption(
+    return caption_images(
         run,
         storage_root(storage),
-        make_request(beam, length_penalty, batch_size, folder, ids_file, value_range),
         [*as_list(images), *more_images],
+        beam=beam,
+        length_penalty=length_penalty,
+        batch_size=batch_size,
         dataset=data,
         split=split,
         limit=limit,
+        attention=location(attention),
         out=location(out),
         file_format=format,
+        ids=location(ids),
+        value_range=value_range,
     )
 
 
@@ -484,7 +495,7 @@ def predict(
         min_score=min_score,
         ids=location(ids),
         batch_size=batch_size,
-        value_range=arguments.value_range(value_range),
+        value_range=value_range,
     )
 
 
@@ -524,7 +535,7 @@ def embed(
         split=split,
         joint=joint,
         batch_size=batch_size,
-        compute=arguments.compute(local or not data),
+        compute=_compute(local or not data),
     )
 
 
@@ -564,7 +575,7 @@ def search(
         top=top,
         html=location(html),
         batch_size=batch_size,
-        value_range=arguments.value_range(value_range),
+        value_range=value_range,
     )
 
 

@@ -1,7 +1,7 @@
 """Every setting of a run. The defaults are the paper's pretraining values.
 
 A run's identity leaves out keys that are at their default, so a default must never change:
-change a recipe instead. A new key goes last in its section, so positional arguments keep working.
+change a recipe instead.
 """
 
 from dataclasses import dataclass, field
@@ -351,9 +351,9 @@ class ProbeConfig:
     """The `probe.` settings: the linear probe that runs during pretraining."""
 
     data: str | None = None
-    """Labelled images for a linear probe: a `VOCdevkit`, or a folder with class folders under
-    `train/` and `val/`. The checkpoint with the best probe score becomes the run's backbone. Unset:
-    the last checkpoint becomes the backbone."""
+    """Labelled images for a linear probe: a `VOCdevkit`, or class folders or a table as `virtex
+    transfer` reads them. The checkpoint with the best probe score becomes the run's backbone.
+    Unset: the last checkpoint becomes the backbone."""
     every: Count = 2000
     """The number of steps between probes. The last step is always probed."""
     patience: Count | None = None
@@ -539,6 +539,6 @@ class Config:
     cluster: ClusterConfig = ClusterConfig()
     tracking: TrackingConfig = TrackingConfig()
     few_shot: FewShotConfig = FewShotConfig()
+    adapt: AdaptConfig = AdaptConfig()
     auto: tuple[str, ...] = ()
     """The keys that were given as `auto`. The backbone or the dataset decides their values."""
-    adapt: AdaptConfig = AdaptConfig()

@@ -12,7 +12,6 @@ from pipeline.cli.plan_output import format_plan
 from pipeline.errors import count_with_noun, shortened_list, without_secrets
 from pipeline.io.storage import Location, storage_root
 from pipeline.manage.disk.removal import format_bytes, format_summary
-from pipeline.runtime.arguments import SHOWN_SCORE
 from pipeline.task_table import TRANSFER_TASKS, TRIAL_PROBES
 from pipeline.tracking.client import how_to_open_mlflow
 
@@ -216,6 +215,8 @@ def format_predict(result: dict[str, Any], args: Namespace) -> str:
     if args.out:
         where = Location.parse(args.out)
         return f"Images predicted in {where}: {result['images']:,}{_format_unreadable(result)}"
+    from pipeline.inference.predict import SHOWN_SCORE
+
     lines = []
     for row in result["predictions"]:
         if "objects" in row:

@@ -64,35 +64,15 @@ POINTERS = (
     "study.",
 )
 
-# What a transfer task takes from the top of a recipe. The rest there describes pretraining.
-INHERITED = (
-    *OPERATIONAL,
-    "model.backbone",
-    "model.pixel_",
-    "model.zero_init_residual",
-    "model.imagenet_weights",
-    "data.image_size",
-    "data.value_range",
-    "train.seed",
-    "train.precision",
-    "svm.",
-    "few_shot.",
-    "detection.",
-)
+_BACKBONE = ("model.backbone", "model.pixel_", "model.zero_init_residual", "model.imagenet_weights")
+_SHARED = (*_BACKBONE, "data.value_range", "train.seed", "train.precision")
+
+INHERITED = (*OPERATIONAL, *_SHARED, "data.image_size", "svm.", "few_shot.", "detection.")
+"""What a transfer task takes from the top of a recipe. The rest there describes pretraining."""
 
 _EVERY_TRANSFER = (
-    "cluster.",
-    "tracking.",
-    "model.backbone",
-    "model.pixel_",
-    "model.zero_init_residual",
-    "model.imagenet_weights",
-    "data.loader_workers",
-    "data.value_range",
-    "train.seed",
-    "train.precision",
-    "train.batch_size",
-    "train.device_batch_size",
+    *_SHARED,
+    *("cluster.", "tracking.", "data.loader_workers", "train.batch_size", DEVICE_BATCH),
 )
 _HEAD = ("model.objective", "model.width", "model.depth", "model.dropout")
 
@@ -105,17 +85,8 @@ def _read_by(entry: TaskEntry) -> tuple[str, ...]:
 
 READ_BY: dict[str, tuple[str, ...]] = {
     PRETRAIN: (
-        *("model.", "init.", "adapt.", "datasets.captions"),
-        *(
-            "data.",
-            "train.",
-            "optim.",
-            "probe.",
-            "svm.",
-            "caption.previews",
-            "cluster.",
-            "tracking.",
-        ),
+        *("model.", "init.", "adapt.", "data.", "train.", "optim.", "probe.", "svm."),
+        *("datasets.captions", "caption.previews", "cluster.", "tracking."),
     ),
     CAPTIONING: (
         *("caption.beam", "caption.max_images", "train.precision", "train.device_batch_size"),

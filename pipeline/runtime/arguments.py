@@ -22,17 +22,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from pipeline.recipes.files import Recipe
-    from pipeline.runtime.compute import Compute
-
-CAPTION_BATCH_SIZE = 16
-CAPTION_FORMATS = ("text", "json", "coco")
-INFERENCE_BATCH_SIZE = 32
-PREDICTION_FORMATS = ("json", "csv", "coco")
-SHOWN_SCORE = 0.5
-"""Without `--min-score`, pictures and printed lines show the objects that score at least this."""
-EXPORT_FORMATS = ("torchvision", "detectron2", "timm", "onnx", "mlflow")
-EXPORT_PARTS = ("backbone", "classifier")
-DELETABLE = ("run", "dataset", "study")
 
 
 @dataclass(frozen=True)
@@ -82,7 +71,7 @@ class Parameter:
         if value is None and self.default is None:
             return None
         if arg.choices:
-            return choice(self.name, value, arg.choices)
+            return _choice(self.name, value, arg.choices)
         if arg.several == "pair":
             return _low_and_high(label, value)
         if bool in self.types:
@@ -131,7 +120,7 @@ def _low_and_high(label: str, given: Any) -> tuple[float, float] | None:
     return (ends[0], ends[1]) if ends else None
 
 
-def choice(what: str, value: object, choices: Collection[str]) -> str:
+def _choice(what: str, value: object, choices: Collection[str]) -> str:
     """Returns `value` in lower case. Raises UsageError unless that is one of `choices`."""
     if (text := str(value).lower()) in choices:
         return text
@@ -155,7 +144,7 @@ Storage = Annotated[
         "~/virtex-store)",
     ),
 ]
-Local = Annotated[bool, Arg("", "run in this process, without Ray")]
+Local = Annotated[bool, Arg("", "never start or join Ray: one worker, in this process")]
 Yes = Annotated[bool, Arg("", "remove without asking")]
 RecipeName = Annotated[
     PathOrUrl, Arg("", "demo, smoke, paper, fast, adapt, web, or a YAML file that extends one")
@@ -220,43 +209,6 @@ PixelRange = Annotated[
 ]
 
 
-def whole_number(name: str, value: object, least: float = -math.inf) -> int:
-    """Returns an integer, or a string of one, as an int. Raises UsageError below `least`."""
-    with suppress(TypeError, ValueError):
-        parsed = int(value) if isinstance(value, str) else operator.index(value)  # type: ignore[arg-type]
-        if parsed >= least and not isinstance(value, bool):
-            return parsed
-    limit = f" of {least} or more" if least > -math.inf else ""
-    raise UsageError(f'{_both_spellings(name)}: "{value}" is not a whole number{limit}.')
-
-
-def optional_whole_number(name: str, value: object, least: int) -> int | None:
-    """Returns None for None, and otherwise what `whole_number` returns."""
-    return None if value is None else whole_number(name, value, least)
-
-
-def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
-    """Returns an argument as a number, parsing it if it is a string.
-
-    Raises UsageError if it is outside `least` to `most`.
-    """
-    with suppress(TypeError, ValueError):
-        if least <= float(value) <= most and not isinstance(value, bool):
-            return value if isinstance(value, int) else float(value)
-    limits = f" from {least} to {most}" if least > -math.inf else ""
-    raise UsageError(f'{_both_spellings(name)}: "{value}" is not a number{limits}.')
-
-
-def value_range(given: object) -> tuple[float, float] | None:
-    """Returns the two numbers of `--value-range`, or None if it is unset."""
-    return _low_and_high("value_range (--value-range)", given)
-
-
-def _both_spellings(name: str) -> str:
-    """Returns a keyword together with its flag, as "shard_size (--shard-size)"."""
-    return f"{name} (--{name.replace('_', '-')})"
-
-
 def location(path: PathOrUrl | None) -> Location | None:
     """Returns the location of an optional path or URL."""
     return Location.parse(path) if path else None
@@ -310,14 +262,3 @@ def recipe_with(recipe: PathOrUrl, settings: Settings) -> "Recipe":
     from pipeline.recipes.resolve import COMMAND_LINE, with_layer
 
     return with_layer(read_recipe(os.fspath(recipe)), COMMAND_LINE, settings)
-
-
-def compute(local: bool, *, lone: bool = True) -> "Compute":
-    """Returns where the work runs. `lone` is false if several runs share the cluster."""
-    if local:
-        from pipeline.runtime.compute import LocalCompute
-
-        return LocalCompute()
-    from pipeline.runtime.ray.compute import RayCompute
-
-    return RayCompute(lone)
