@@ -100,13 +100,14 @@ def test_unreadable_images_are_reported_and_the_rest_go_on(store, photos):
     (photos / "00.jpg").write_bytes((photos / "z.jpg").read_bytes()[:700])
     (photos / "link.png").symlink_to(photos / "gone")
     (photos / "phone.heic").write_bytes(b"")
+    (photos / "notes.doc").write_bytes(b"")
     (photos / "._z.jpg").write_bytes(b"")
     finished = store("caption", "theirs", photos, "--batch-size", 2, "--json")
 
     assert texts(finished.json) == texts(before)
-    bad = [f"{photos}/{name}" for name in ("0.jpg", "00.jpg", "link.png")]
+    bad = [f"{photos}/{name}" for name in ("0.jpg", "00.jpg", "link.png", "phone.heic")]
     assert [row["image"] for row in finished.json["unreadable"]] == bad
-    assert all(name in finished.err for name in [*bad, "phone.heic"])
+    assert all(name in finished.err for name in [*bad, "notes.doc"])
     assert "0.jpg" in store("caption", "theirs", photos / "0.jpg").refusal
 
 
