@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision.transforms import v2
 
 from pipeline.config import Config, ModelConfig
-from pipeline.data.images.augment import IMAGENET_MEAN, IMAGENET_STD
+from pipeline.data.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.train.device import Precision
 

@@ -161,16 +161,3 @@ class Gallery:
         )
         with access_errors(self.folder, "write to"):
             self.page.write_bytes(page.encode())
-
-
-def make_request(*values: Any) -> dict[str, Any]:
-    """Returns the options of `caption`."""
-    names = "beam", "length_penalty", "batch_size", "attention", "ids", "value_range"
-    return dict(zip(names, values, strict=True))
-
-
-def caption(
-    run: str, storage: Location, request: dict[str, Any], images: Sequence[Given], **more: Any
-) -> dict[str, Any]:
-    """Calls `caption_images`."""
-    return caption_images(run, storage, images, **request, **more)

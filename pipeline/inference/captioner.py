@@ -157,8 +157,3 @@ class RunCaptioner(ImageModel[Caption]):
     def predict(self, batch: Batch) -> list[Caption]:
         """Returns each image's caption."""
         return self.captioner.caption(batch["pixels"], self.search, attention=self.attention)
-
-
-def load_captioner(run: Run, device: torch.device) -> Captioner:
-    """Loads a run's model and tokenizer onto the device."""
-    return RunCaptioner(run, World(device)).captioner

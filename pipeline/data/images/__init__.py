@@ -1,1 +1,1 @@
-"""Decoding images, and preparing them for a model."""
+"""Decoding images, and preparing them for a model in training and in evaluation."""

@@ -17,9 +17,7 @@ from torch import Tensor
 
 from pipeline.config import DataConfig
 from pipeline.data.images.jpeg_crop import Box
-from pipeline.data.images.preprocessing import IMAGENET_MEAN as IMAGENET_MEAN
-from pipeline.data.images.preprocessing import IMAGENET_STD as IMAGENET_STD
-from pipeline.data.images.preprocessing import Preprocessing
+from pipeline.data.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 BRIGHTNESS = CONTRAST = SATURATION = 0.4
 HUE = 0.1
@@ -72,11 +70,6 @@ def random_view(image: Image.Image, data: DataConfig, random: np.random.Generato
     """Returns a training view: a random resized crop, a random flip and jitter parameters."""
     drawn = draw_augmentation(image.width, image.height, data, random)
     return drawn.view(np.array(image.crop(drawn.box)), data.image_size)
-
-
-def centre_view(image: Image.Image, data: DataConfig, whole_pixels: bool = True) -> View:
-    """Returns the evaluation view."""
-    return View(Preprocessing().with_settings(data).centre_crop(image))
 
 
 def random_box(width: int, height: int, min_area: float, random: np.random.Generator) -> Box:

@@ -10,15 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from PIL import Image, ImageOps, TiffImagePlugin, features
+from PIL import Image, TiffImagePlugin, features
 
 from pipeline.data.images import deep_images
 from pipeline.data.images.deep_images import DeepImage
 from pipeline.data.images.metadata import orientation_of, remove_metadata, turn_upright
 from pipeline.data.images.value_range import (
-    AS_IN_0_1,
     FEWEST_GREY_LEVELS,
-    Scaling,
     ValueRange,
     format_range,
     is_flattened,
@@ -62,25 +60,25 @@ class BadImageError(Exception):
     """An image cannot be used. The message gives the reason."""
 
 
-def decode(content: bytes, scaling: Scaling = None, *, upright: bool = True) -> Image.Image:
+def decode(
+    content: bytes, value_range: ValueRange | None = None, *, upright: bool = True
+) -> Image.Image:
     """Decodes an image file's bytes to 8-bit RGB, or raises BadImageError.
 
-    `scaling` is the value range for an image of more than 8 bits that declares none. `upright`
-    applies the EXIF orientation. Boxes refer to the stored pixels, so detection passes
-    `upright=False`.
+    `value_range` is for an image of more than 8 bits that declares none. Without it, the range of
+    the image's number type is used. `upright` applies the EXIF orientation. Boxes refer to the
+    stored pixels, so detection passes `upright=False`.
     """
-    if scaling == AS_IN_0_1:
-        return _decode_as_in_0_1(content, upright)
     file = _open(content)
     pixels, orientation = file.load()
     # Pillow turns a TIFF as it loads it, so the other TIFFs are always turned too.
-    return _to_rgb(pixels, orientation if upright or file.format == "TIFF" else 1, scaling)
+    return _to_rgb(pixels, orientation if upright or file.format == "TIFF" else 1, value_range)
 
 
-def as_rgb(image: Image.Image, scaling: Scaling = None) -> Image.Image:
+def as_rgb(image: Image.Image, value_range: ValueRange | None = None) -> Image.Image:
     """Converts a Pillow image to upright 8-bit RGB. It may return the argument itself."""
     pixels = deep_images.from_pillow(image) if image.mode.startswith(("I", "F")) else image
-    return _to_rgb(pixels, orientation_of(image), scaling)
+    return _to_rgb(pixels, orientation_of(image), value_range)
 
 
 def dimensions(content: bytes) -> tuple[int, int]:
@@ -145,11 +143,12 @@ def _with_short_side(size: tuple[int, ...], short_side: int) -> tuple[int, int]:
     return round(size[0] * scale), round(size[1] * scale)
 
 
-def _to_rgb(pixels: Image.Image | DeepImage, orientation: int, scaling: Scaling) -> Image.Image:
+def _to_rgb(
+    pixels: Image.Image | DeepImage, orientation: int, value_range: ValueRange | None
+) -> Image.Image:
     """Converts loaded pixels to 8-bit RGB on a white background, and applies the orientation."""
     if isinstance(pixels, DeepImage):
-        given = scaling if isinstance(scaling, tuple) else pixels.type_range
-        value_range = pixels.declared or given
+        value_range = pixels.declared or value_range or pixels.type_range
         image = pixels.to_8_bits(value_range)
         darkest, brightest = image.convert("L").getextrema()
         if brightest - darkest < FEWEST_GREY_LEVELS:  # type: ignore[operator]
@@ -172,19 +171,6 @@ def _warn_of_blank_image(value_range: ValueRange, declared: bool) -> None:
         "An image is nearly blank with the value range %s%s. %s data.value_range.",
         *(format_range(value_range), ", which it declares" if declared else "", remedy),
     )
-
-
-def _decode_as_in_0_1(content: bytes, upright: bool) -> Image.Image:
-    """Decodes as release 0.1.0 did: by Pillow alone, keeping the top 8 of 16 bits."""
-    with _decoding_errors():
-        image = _read_header(content)
-        _require_pixel_limit(image.size)
-        image.load()
-        if upright:
-            ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):
-        image = image.convert("I").point(lambda value: value / 256)
-    return _to_rgb(image, 1, None)
 
 
 @dataclass(frozen=True)

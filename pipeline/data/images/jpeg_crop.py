@@ -10,7 +10,6 @@ import numpy as np
 from PIL import features
 
 from pipeline.data.images import decoding as images
-from pipeline.data.images.value_range import AS_IN_0_1, Scaling
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
@@ -54,12 +53,12 @@ class LazyJpeg:
         return None
 
 
-def open_lazily(content: bytes, scaling: Scaling = None) -> LazyJpeg | None:
+def open_lazily(content: bytes) -> LazyJpeg | None:
     """Returns the file as a LazyJpeg, or None if it must be decoded in full.
 
     That holds for other formats, and for a JPEG that is progressive, CMYK, rotated or cut short.
     """
-    if scaling == AS_IN_0_1 or not _pillow_uses_libjpeg_turbo():
+    if not _pillow_uses_libjpeg_turbo():
         return None
     frame, has_metadata = None, False
     for marker, start, end in _header_segments(content):

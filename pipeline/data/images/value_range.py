@@ -7,7 +7,6 @@ brightness between them.
 import logging
 import math
 from collections.abc import Sequence
-from typing import Final, Literal
 
 import numpy as np
 
@@ -16,11 +15,6 @@ from pipeline.errors import UsageError, count_with_noun
 log = logging.getLogger(__name__)
 
 ValueRange = tuple[float, float]
-
-AS_IN_0_1: Final = "0.1.0"
-"""Stands in for a range to decode as release 0.1.0 did, so that its runs resume unchanged."""
-Scaling = ValueRange | Literal["0.1.0"] | None
-"""What `decode` does with an image that declares no range. None: use the range of its type."""
 
 SAMPLED_IMAGES = 128
 FEWEST_GREY_LEVELS = 20

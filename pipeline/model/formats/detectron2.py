@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pipeline.data.images.augment import IMAGENET_MEAN, IMAGENET_STD
+from pipeline.data.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 _ARCHITECTURE = re.compile(r"[a-z_]+(?P<depth>\d+)(_(?P<groups>\d+)x(?P<width>\d+)d|(?P<wide>_2))?")
 BASIC_BLOCKS_IN_RES5 = {18: 2, 34: 3}
