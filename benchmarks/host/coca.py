@@ -21,7 +21,7 @@ from benchmarks.coca.trainers import Job, paused_trainer
 from benchmarks.host.table import Options, Row, format_table, median_ratio
 from benchmarks.speed.photos import original_dataset
 from benchmarks.speed.timing import in_turns, print_table
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.read import Subset
 
 TARGET = 1.5
 WARM_STEPS = 2

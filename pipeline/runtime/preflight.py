@@ -5,9 +5,8 @@ import math
 
 from pipeline.config import Config
 from pipeline.data.order import MAX_LANES, micro_batches
-from pipeline.data.shards.mixture import Mixture
-from pipeline.data.shards.subset import Subset
-from pipeline.data.shards.training_reader import require_cache_room
+from pipeline.data.shards.batches import Mixture, require_cache_room
+from pipeline.data.shards.read import Subset
 from pipeline.errors import UsageError
 from pipeline.runtime.compute import Placement
 

@@ -9,8 +9,7 @@ from pipeline.data.image_set import read_image_file
 from pipeline.data.images.value_range import ValueRange, parse_value_range
 from pipeline.data.shards.batches import Corpus, Mixture, parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, Split
-from pipeline.data.shards.read import FileKey, Subset
-from pipeline.data.shards.read import file_key as file_key
+from pipeline.data.shards.read import FileKey, Subset, file_key
 from pipeline.data.sources.files import read_in_order
 from pipeline.data.sources.labelled import LabelledDataset
 from pipeline.errors import UsageError

@@ -15,7 +15,7 @@ from PIL import Image
 from pipeline.data import content
 from pipeline.data.content import Hasher, ImageFiles
 from pipeline.data.shards import packing
-from pipeline.data.shards.reader import Reader
+from pipeline.data.shards.read import Reader
 from pipeline.data.sources import files
 from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone

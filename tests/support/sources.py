@@ -10,8 +10,7 @@ from PIL import Image
 
 from pipeline.config import DataConfig
 from pipeline.data.shards.manifest import DatasetFolder
-from pipeline.data.shards.reader import Reader
-from pipeline.data.shards.subset import Subset
+from pipeline.data.shards.read import Reader, Subset
 from pipeline.io.storage import Location
 
 

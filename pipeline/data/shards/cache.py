@@ -15,7 +15,6 @@ from filelock import FileLock
 
 from pipeline.config import DataConfig
 from pipeline.data.shards.manifest import Shard, StoredFile, damaged_file_error
-from pipeline.data.shards.manifest import changed_tar_error as changed_tar_error
 from pipeline.data.sources.unpacking import UnpackingError, local_copy, unpack
 from pipeline.io.serialization import file_checksum
 from pipeline.io.storage import Location

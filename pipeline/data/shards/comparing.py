@@ -48,7 +48,7 @@ def dataset_for(
         contents[split] = plan.content(survey)
     if not name or named.splits():
         named = DatasetFolder(hasher.storage, f"captions-{fingerprint(contents)[:8]}")
-    return named, {n: SplitKey("", contents[n], estimate_range(whole.spans)) for n in plans}
+    return named, {n: SplitKey(contents[n], estimate_range(whole.spans)) for n in plans}
 
 
 def is_sharded(dataset: DatasetFolder, sources: Sequence[ImageSet]) -> bool:

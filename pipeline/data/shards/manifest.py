@@ -64,7 +64,6 @@ class Shard(StoredFile):
 class SplitKey:
     """What identifies a split to a run. It can be known before the split is sharded."""
 
-    identity: str
     content: str
     value_range: ValueRange | None
 
@@ -123,7 +122,7 @@ class Split:
     @property
     def key(self) -> SplitKey:
         """What identifies the split to a run."""
-        return SplitKey(self.identity, self.content, self.value_range)
+        return SplitKey(self.content, self.value_range)
 
 
 @dataclass(frozen=True)
@@ -184,10 +183,6 @@ class DatasetFolder:
                 f"{', '.join(splits)}."
             )
         return splits[name]
-
-    def needs(self) -> list[str]:
-        """Returns the names of the other datasets whose shards this one reads, oldest first."""
-        return needed_datasets(self.splits())
 
     def owners(self, split: Split) -> list[tuple[DatasetFolder, Split]]:
         """Returns each dataset that holds shards of one of this dataset's splits, with its split.

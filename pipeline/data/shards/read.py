@@ -107,7 +107,6 @@ class Subset:
     classes: tuple[str, ...]
     value_range: ValueRange | None = None
     """For the images of more than 8 bits that declare none."""
-    scaling: Any = None
 
     @staticmethod
     def of(dataset: DatasetFolder, split: Split, value_range: ValueRange | None = None) -> Subset:
@@ -126,15 +125,11 @@ class Subset:
             first = whole.slice(0, min(len(whole), SAMPLED_IMAGES))
             files, where = read_images(list(first.located_rows())), f'dataset "{dataset.name}"'
             chosen = Preprocessing(value_range=chosen).fitted_to(files, where).value_range
-        return replace(whole, value_range=chosen, scaling=chosen)
-
-    def owner_of(self, part: Part) -> Part:
-        """Returns the part."""
-        return part
+        return replace(whole, value_range=chosen)
 
     def decode(self, image: bytes) -> Image.Image:
         """Returns one of the subset's image files as 8-bit RGB, or raises BadImageError."""
-        return Preprocessing(value_range=self.scaling or self.value_range).decode(image)
+        return Preprocessing(value_range=self.value_range).decode(image)
 
     def __len__(self) -> int:
         return self.starts[-1]

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
 from pipeline.config import Config
+from pipeline.data.shards.batches import parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, needed_datasets
-from pipeline.data.shards.mixture import parse_shares
 from pipeline.io.storage import Location, is_plain_name
 from pipeline.manage.disk.own_files import Folder, UnreadableError, find_folders, reading
 from pipeline.manage.disk.removal import THREADS

@@ -73,7 +73,7 @@ def test_a_chain_copies_nothing_and_keeps_the_validation_split(shard, virtex, we
     assert sum(name.endswith(".tar") for name in files_of(shard, "v3")) == 1
     v1, v2, v3 = (shard.dataset(name).splits() for name in ("v1", "v2", "v3"))
     assert v1["val"].content == v3["val"].content and v2["train"].content != v3["train"].content
-    assert shard.dataset("v3").needs() == datasets(virtex)["v3"]["needs"] == ["v1", "v2"]
+    assert datasets(virtex)["v3"]["needs"] == ["v1", "v2"]
     assert "needs v1, v2" in virtex("status").out
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from pipeline.config import DataConfig
 from pipeline.data.shards import packing, staging
-from pipeline.data.shards.reader import Reader
+from pipeline.data.shards.read import Reader
 from pipeline.data.sources import parquet
 from pipeline.io import storage
 from pipeline.io.storage import Location
