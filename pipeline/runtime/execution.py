@@ -30,8 +30,7 @@ from pipeline.runs.lease import lease
 from pipeline.runs.locate import locate_run, log_device_batch_changes
 from pipeline.runs.run import Result, Row, Run, metrics_poll_seconds
 from pipeline.runtime.compute import Compute, LocalCompute, Placement, PreparedRun, ResizeError
-from pipeline.runtime.limits import raised_file_limit
-from pipeline.runtime.process import owns_process
+from pipeline.runtime.process import owns_process, raised_file_limit
 from pipeline.runtime.run_log import RunLog, driver_log, worker_log
 from pipeline.runtime.sizing import warn_of_smaller_batch_norm
 from pipeline.stopping import signals
@@ -217,7 +216,7 @@ class RestartSupervisor:
                         + f"\n{details}"
                         * ("\n" in details)
                     ) from error
-                if "\n" in details and isinstance(self.compute, LocalCompute):
+                if "\n" in details and self.placement.local:
                     run_log.add(logging.ERROR, details)  # on Ray, the worker has logged it
                 log.warning("A worker failed (%s). Restarting from %s.", cause, origin)
             signals.raise_if_stop_requested()

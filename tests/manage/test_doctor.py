@@ -22,7 +22,7 @@ def failures(finished):
 
 
 def test_a_sound_machine_passes_and_the_storage_stays_empty(virtex):
-    checks = virtex("doctor", "--local", "--json").json["checks"]
+    checks = virtex("doctor", "--json").json["checks"]
     assert [check["check"] for check in checks] == ON_EACH_NODE
     assert not list(virtex.storage.iterdir())
 

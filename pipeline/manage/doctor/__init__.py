@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from pipeline.cluster.connection import is_ray_requested
+from pipeline.cluster.inspection import RayCluster
 from pipeline.config import DataConfig, TrackingConfig
 from pipeline.errors import UsageError, without_secrets
 from pipeline.io.storage import Location
@@ -20,7 +22,7 @@ from pipeline.manage.doctor.checks import (
     one_line_error,
     run_check,
 )
-from pipeline.runtime.compute import Call, Cluster, Node
+from pipeline.runtime.compute import Call, Node
 from pipeline.tracking.client import ENVIRONMENT_PREFIXES
 
 _NO_ANSWER_REMEDY = (
@@ -34,7 +36,7 @@ _TIMEOUTS_PER_NODE = 8
 def doctor(
     storage: Location,
     data: DataConfig,
-    cluster: Cluster | None,
+    cluster: RayCluster | None,
     timeout: float,
     experiment: str = TrackingConfig.experiment,
 ) -> dict[str, Any]:
@@ -50,7 +52,10 @@ def doctor(
         setup = DriverSetup(
             installed_versions(), storage, marker, mlflow, experiment, data, timeout
         )
-        found = _check_every_node(cluster, setup) if cluster else _check_this_process(setup)
+        if cluster:
+            found = _check_every_node(cluster, setup)
+        else:
+            found = {socket.gethostname(): check_node(setup, _gpus_here(), is_driver=True)}
     checks = [
         {
             "node": node,
@@ -65,14 +70,15 @@ def doctor(
     return {"checks": checks, "failed": sum(check["status"] == "failed" for check in checks)}
 
 
-def cluster_to_check(local: bool, gpus: int) -> Cluster | None:
-    """Returns the Ray cluster once it has `gpus` GPUs, or None for a local check."""
+def cluster_to_check(local: bool, gpus: int) -> RayCluster | None:
+    """Returns the Ray cluster once it has `gpus` GPUs, or None to check only this process.
+
+    Without a cluster, Ray is started only for several GPUs, whose runs would use it too.
+    """
     if local and gpus:
         raise UsageError("--gpus waits for a cluster's GPUs. Remove either --gpus or --local.")
-    if local:
+    if local or not (gpus or is_ray_requested() or _gpus_here() > 1):
         return None
-    from pipeline.runtime.ray.inspection import RayCluster
-
     return RayCluster(gpus)
 
 
@@ -98,14 +104,14 @@ def _marker_file(storage: Location, timeout: float) -> Iterator[Location | None]
             marker.delete()
 
 
-def _check_this_process(setup: DriverSetup) -> dict[str, dict[str, Finding]]:
-    """Returns the findings of this process, under its host name."""
-    import torch
+def _gpus_here() -> int:
+    """Returns the number of GPUs that this process can use."""
+    import torch  # not at the top: a node whose torch is broken must still run its checks
 
-    return {socket.gethostname(): check_node(setup, torch.cuda.device_count(), is_driver=True)}
+    return torch.cuda.device_count()
 
 
-def _check_every_node(cluster: Cluster, setup: DriverSetup) -> dict[str, dict[str, Finding]]:
+def _check_every_node(cluster: RayCluster, setup: DriverSetup) -> dict[str, dict[str, Finding]]:
     """Returns the findings of each node by its name, and that of an all-reduce between them."""
     calls = [Call(n, partial(check_node, setup, n.gpus, n.is_driver)) for n in cluster.nodes]
     answers = cluster.run(calls, setup.timeout * _TIMEOUTS_PER_NODE)
@@ -123,7 +129,7 @@ def _check_every_node(cluster: Cluster, setup: DriverSetup) -> dict[str, dict[st
     return found
 
 
-def _check_all_reduce(cluster: Cluster, nodes: Sequence[Node], timeout: float) -> Finding:
+def _check_all_reduce(cluster: RayCluster, nodes: Sequence[Node], timeout: float) -> Finding:
     """Runs an all-reduce across the nodes, and returns its finding.
 
     There is one rank per GPU. Without GPUs there is one per node, and at least two.

@@ -15,6 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
+from pipeline.cluster.network import bind_gloo_to
 from pipeline.config import DataConfig
 from pipeline.data.shards.cache import NodeCache
 from pipeline.errors import UsageError, without_secrets
@@ -22,7 +23,6 @@ from pipeline.io.filesystems import access_remedy
 from pipeline.io.retries import fail_fast_if_unreachable
 from pipeline.io.storage import Location
 from pipeline.runs.identity import code_version
-from pipeline.runtime.network import bind_gloo_to
 from pipeline.tracking.client import (
     TrackingSetupError,
     connect,
