@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from tests.support import servers
 from tests.support.command import Virtex
 from tests.support.runs import RUN, folder
@@ -102,7 +102,7 @@ def shard(virtex, tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(tmp_path):
-    return RunFolder(Location.parse(tmp_path), "run")
+    return Run(Location.parse(tmp_path), "run")
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from pipeline.errors import PipelineError, count_with_noun, shortened_list
 from pipeline.io.storage import Location, access_errors
 from pipeline.runs.lease import is_lease_held
 from pipeline.runs.run import Run
-from pipeline.tracking.client import TrackingSetupError, root_cause, tracking_uri
+from pipeline.tracking.client import TrackingSetupError, mlflow_errors
 from pipeline.tracking.writer import MlflowWriter
 
 log = logging.getLogger(__name__)
@@ -25,24 +25,17 @@ def sync(storage: Location) -> dict[str, Any]:
             continue
         result = run.result()
         try:
-            mirror = MlflowWriter(run)
-            if result:
-                mirror.finish(result)
-            else:
-                mirror.catch_up()
-                mirror.send_pictures()
-                mirror.mark("KILLED" if mirror.status == "RUNNING" else mirror.status)
+            with mlflow_errors(storage, f"send {run.name} to"):
+                mirror = MlflowWriter(run)
+                if result:
+                    mirror.finish(result)
+                else:
+                    mirror.catch_up()
+                    mirror.send_pictures()
+                    mirror.mark("KILLED" if mirror.status == "RUNNING" else mirror.status)
         except TrackingSetupError as error:  # runs in other experiments can still be sent
             blocked.setdefault(str(error), []).append(run.name)
             continue
-        except PipelineError:  # the storage's failure, not MLflow's
-            raise
-        except Exception as error:
-            raise PipelineError(
-                f"Cannot send {run.name} to MLflow at {tracking_uri(storage)} "
-                f"({root_cause(error)}). "
-                "Check MLFLOW_TRACKING_URI and the server, and repeat the command."
-            ) from error
         if result and result.get("mlflow_run_id") != mirror.id:
             run.write_result(result | {"mlflow_run_id": mirror.id})
         synced.append({"name": run.name, "mlflow_run_id": mirror.id})

@@ -1,9 +1,10 @@
 """Identifies a run, and refuses to reuse its name with another config."""
 
+import re
+import shlex
 import subprocess
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from pipeline.config import Config
 from pipeline.errors import UsageError
 from pipeline.io.secrets import redact
 from pipeline.io.serialization import file_checksum, fingerprint
+from pipeline.io.storage import storage_root
 from pipeline.recipes.keys import (
     AUTO,
     DEFAULTS,
@@ -26,8 +28,8 @@ from pipeline.recipes.keys import (
     settings_of,
 )
 from pipeline.recipes.resolve import as_recipe
-from pipeline.runs.longer import advice_for_longer
 from pipeline.runs.run import Result, Run, RunRecord, run_identity
+from pipeline.task_table import TRANSFER_TASKS
 
 CHANGES = "device_batch_changes"
 """The key in a record's `about` that lists the `step`, `from` and `to` of each change."""
@@ -35,15 +37,8 @@ CHANGES = "device_batch_changes"
 FirstDeviceBatch = int | str | None
 """A number, `auto`, or None for the config's own value."""
 
-
-@dataclass(frozen=True)
-class LegacyInputs:
-    """The input fingerprints that release 0.1.0 gave a request, and the checks of its run."""
-
-    inputs: dict[str, str]
-    verify: Callable[[RunRecord], bool | None]
-    """Returns whether that run had the request's images, or None if that cannot be verified."""
-    has_deep_images: Callable[[], bool]
+_LONGEST_STEM = 100
+"""In bytes. It leaves room in a run's name for the number of steps."""
 
 
 @dataclass(frozen=True)
@@ -54,18 +49,8 @@ class Experiment:
     recipe: str
     config: Config
     inputs: dict[str, str]
-    legacy: LegacyInputs | None = None
-    """Lets `locate_run` find a run of release 0.1.0."""
-    is_legacy: bool = False
-    """True if `inputs` are those of release 0.1.0."""
-
     first_device_batch: FirstDeviceBatch = None
     """The `train.device_batch_size` of the run's first start, which stays in its identity."""
-
-    def as_legacy(self) -> "Experiment":
-        """Returns the experiment as release 0.1.0 identified it."""
-        inputs = self.legacy.inputs if self.legacy else self.inputs
-        return replace(self, inputs=inputs, legacy=None, is_legacy=True)
 
     @property
     def settings(self) -> Settings:
@@ -141,7 +126,6 @@ def write_run_record(
         steps=steps,
         code_version=code_version(),
         started=time.time(),
-        hashes_images=not experiment.is_legacy,
     )
     if earlier:
         record = replace(record, uid=earlier.uid, started=earlier.started)
@@ -171,13 +155,68 @@ def _advice(record: RunRecord, experiment: Experiment, run: Run, local: bool) ->
     changed = set(_changed_settings(record, experiment))
     is_same_work = (record.task, record.inputs) == (experiment.task, experiment.inputs)
     only_length = is_same_work and changed <= set(LENGTHS)
-    if only_length and (advice := advice_for_longer(run, record, experiment.config, local)):
+    if only_length and (advice := _advice_for_longer(run, record, experiment.config, local)):
         return advice
     earlier = "get its result" if run.result() else "resume it"
     advice = f"Use another --name, or use the earlier settings to {earlier}."
     if changed & set(LENGTHS) and record.task == experiment.task == PRETRAIN:
         advice += " To continue from a run's last step, see docs/training-longer.md."
     return advice
+
+
+def _advice_for_longer(run: Run, record: RunRecord, asked: Config, local: bool) -> str | None:
+    """Returns what to do about a request that differs from the run only in its length.
+
+    Returns None if there is nothing special to say, as for a request for fewer steps.
+    """
+    if record.task in TRANSFER_TASKS:
+        return (
+            "A transfer run cannot change its length, because its learning rate schedule depends "
+            "on it. Use another --name, or none, to train with the new length from step 0."
+        )
+    if record.task != PRETRAIN or "train.steps" in asked.auto:
+        return None
+    train = replace(asked.train, batch_size=record.settings["train.batch_size"])
+    steps, result = train.total_steps(record.about["train_images"]), run.result()
+    if steps <= record.steps:
+        return None
+    if not result and run.failure():
+        return (
+            f"It has failed, and `virtex logs {run.name}` says why. To train with the new length "
+            "from step 0, use another --name. To keep its steps, first finish it with its earlier "
+            "settings, and then see docs/training-longer.md."
+        )
+    done = result["step"] if result else record.steps
+    total = record.settings.get("optim.earlier_steps", 0) + steps
+    more = f"init.continue_run={run.name}", f"train.steps={steps - done}"
+    go_on = _command(run, _longer_name(run, total), local, *more)
+    if result:
+        advice = f"It ran {done} steps. To train {steps - done} more, in a new run:\n\n{go_on}"
+    else:
+        advice = (
+            f"It has not finished, and its learning rate schedule is set for {done} steps. "
+            f"Finish it, and then train {steps - done} more in a new run:\n\n"
+            f"{_command(run, run.name, local)}\n{go_on}"
+        )
+    has_secret = run.storage.url != str(run.storage)
+    password = "Add the storage's password to both of its URLs. " * has_secret
+    return (
+        f"{advice}\n\n{password}To train from step 0 instead, use another --name. "
+        "See docs/training-longer.md."
+    )
+
+
+def _command(run: Run, name: str, local: bool, *settings: str) -> str:
+    """Returns an indented command that pretrains with the run's own recipe."""
+    storage = [] if run.storage == storage_root() else ["--storage", str(run.storage)]
+    flags = ["--recipe", str(run.config), "--name", name, *storage, *["--local"] * local]
+    return f"  virtex pretrain {shlex.join([*flags, *settings])}"
+
+
+def _longer_name(run: Run, total_steps: int) -> str:
+    """Returns a name for the run that continues this one, such as "base-to-2000"."""
+    stem = re.sub(r"-to-\d+$", "", run.name).encode()[:_LONGEST_STEM].decode(errors="ignore")
+    return f"{stem}-to-{total_steps}"
 
 
 def _changed_settings(record: RunRecord, experiment: Experiment) -> dict[str, tuple[Any, Any]]:

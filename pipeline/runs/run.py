@@ -271,15 +271,6 @@ class Run:
             "was best. Its head is trained only that far."
         )
 
-    def missing_backbone_message(self) -> str | None:
-        """Returns an error message if a finished run's backbone file is gone, else None."""
-        if self.backbone.is_file():
-            return None
-        return (
-            f"{self.backbone} is missing. Restore it, or delete the result.json beside it and "
-            "repeat the run's command. If the run has no checkpoints, that trains it from step 0."
-        )
-
     def write_record(self, record: RunRecord) -> None:
         """Writes `run.json`."""
         self.record_file.write_json(versioned("record", redact(asdict(record))))

@@ -5,7 +5,7 @@ import os
 import psutil
 
 from pipeline.io.storage import Location
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.run import Run
 from pipeline.train.checkpoints import Checkpoints
 from tests.support.command import wait_until
 
@@ -19,7 +19,7 @@ NO_ROUTINE_CHECKPOINTS = "train.checkpoint_every=1000000"
 
 
 def folder(virtex, name):
-    return RunFolder(Location.parse(virtex.storage), name)
+    return Run(Location.parse(virtex.storage), name)
 
 
 def last_checkpoint(run):

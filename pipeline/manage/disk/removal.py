@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pipeline.errors import UsageError, count_with_noun, without_secrets
+from pipeline.errors import count_with_noun, without_secrets
 from pipeline.io.log_text import printable
 from pipeline.io.storage import FileInfo, Location
 from pipeline.runtime.process import owns_process
@@ -90,8 +90,6 @@ def summary(
 
 def is_confirmed(listed: dict[str, Any], yes: bool) -> bool:
     """True with `yes`, or if the user agrees. Only the command asks, and only on a terminal."""
-    if not isinstance(yes, bool):  # text such as "no" would count as true
-        raise UsageError(f"yes is {yes!r}. Give True or False.")
     if not listed["items"]:
         return False
     if yes or not (owns_process() and sys.stdin and sys.stdin.isatty()):
