@@ -10,12 +10,24 @@ from pipeline.config import Config
 from pipeline.data.content import Hasher
 from pipeline.data.image_set import warn_of_shared
 from pipeline.data.images.preprocessing import Preprocessing
+from pipeline.data.images.value_range import parse_value_range
 from pipeline.data.scenes import is_generated
 from pipeline.errors import UsageError
 from pipeline.io.spreadsheets import csv_text
 from pipeline.io.storage import Location, require_writable
-from pipeline.model.backbone_settings import require_image_size, trained_spec, with_backbone
-from pipeline.model.backbone_sources import BackboneSource, about_backbone, as_resnet, find_backbone
+from pipeline.model.backbone_settings import (
+    require_image_size,
+    trained_spec,
+    with_backbone,
+    with_preprocessing,
+)
+from pipeline.model.backbone_sources import (
+    BackboneSource,
+    about_backbone,
+    about_preprocessing,
+    as_resnet,
+    find_backbone,
+)
 from pipeline.model.formats.external import BackboneWeights
 from pipeline.model.formats.native import save_backbone
 from pipeline.runs.identity import Experiment, start_inputs
@@ -77,7 +89,7 @@ def plan_transfer(
     config = replace(config, model=replace(config.model, imagenet_weights=hub))
     if "data.image_size".startswith(entry.keys):  # the paper's detection tasks have their own sizes
         require_image_size(backbone.spec, config.data.image_size, "data.image_size")
-    Preprocessing().with_settings(config.data)  # refuses a bad value range before any stage runs
+    parse_value_range(config.data.value_range, "data.value_range")  # before any stage runs
     inputs = {"backbone": backbone.identity, "data": data.content} | start_inputs(backbone.run)
     experiment = Experiment(data.name, recipe, data.with_schedule(config), inputs)
     return TransferPlan(experiment, backbone, data)
@@ -103,7 +115,7 @@ def run_transfer(
             "train_images": data.summary.train_images,
             "eval_images": data.summary.eval_images,
             "generated": is_generated(data.root),
-            **({"value_range": list(steps.value_range)} if steps.value_range else {}),
+            **about_preprocessing(steps),
             **ready.about,
             **overlap_with_pretraining(backbone, data),
             **(about or {}),
@@ -159,7 +171,7 @@ def _run_on_worker(
             files[name].write_bytes(csv_text(rows).encode(errors="replace"))
     backbone = load().module()
     backbone.spec = backbone.spec.with_preprocessing(preprocessing)
-    config = replace(config, data=replace(config.data, value_range=backbone.spec.value_range))
+    config = with_preprocessing(config, preprocessing)
     outcome = task.measure(backbone, config, run, world)
     if world.is_rank_zero:
         save_backbone(backbone.state_dict(), trained_spec(config.model, config.data), run.backbone)

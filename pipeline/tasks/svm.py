@@ -36,16 +36,6 @@ def precisions_of(values: Sequence[np.ndarray | None], labels: np.ndarray) -> li
     return [None if predicted is None else of_class(predicted, own) for predicted, own in pairs]
 
 
-def decision_values(
-    train: Labelled, test: Labelled, svm: SvmConfig, world: World
-) -> list[np.ndarray | None]:
-    """Trains an SVM per class, and returns its outputs on the test images, on every rank.
-
-    A class that cannot be scored gets None.
-    """
-    return outputs_of(fit_svms(train, svm, world), train, test)
-
-
 def outputs_of(
     svms: Sequence[Svm | None], train: Labelled, test: Labelled
 ) -> list[np.ndarray | None]:
@@ -74,11 +64,6 @@ def fit_svms(train: Labelled, svm: SvmConfig, world: World) -> list[Svm | None]:
         warnings.simplefilter("ignore", ConvergenceWarning)
         own = list(fitters.map(fit_class, world.share_of(train[1].shape[1])))
     return [each for share in world.gather(own) for each in share]
-
-
-def mean_ap(scores: Sequence[float | None]) -> float:
-    """Returns the mean AP of the classes that have a score."""
-    return float(np.mean([score for score in scores if score is not None]))
 
 
 def can_be_scored(train_labels: np.ndarray, test_labels: np.ndarray) -> bool:

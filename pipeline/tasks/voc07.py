@@ -77,11 +77,6 @@ class VocLabels:
         )
         return VocLabels(summary, classes, files, labels)
 
-    def split(self, features: np.ndarray) -> tuple[svm.Labelled, svm.Labelled]:
-        """Returns the files' features with their labels: those to fit on, and those to score on."""
-        edge = self.summary.train_images
-        return (features[:edge], self.labels[:edge]), (features[edge:], self.labels[edge:])
-
 
 def _evaluate(
     data: VocLabels, images: ImageFiles, backbone: Backbone, config: Config, run: Run, world: World
@@ -95,7 +90,8 @@ def _evaluate(
         require_unchanged(images, world)
         if world.is_rank_zero:
             stored.write_bytes(safetensors.numpy.save({"features": features}))
-    train, test = data.split(features)
+    edge = data.summary.train_images
+    train, test = (features[:edge], data.labels[:edge]), (features[edge:], data.labels[edge:])
     svms = svm.fit_svms(train, config.svm, world)
     if world.is_rank_zero:
         fitted = {name: each for name, each in zip(data.classes, svms, strict=True) if each}
@@ -114,4 +110,5 @@ def _evaluate(
             ", ".join(unscored),
         )
     details = {"per_class_AP": scores, "classes_without_positives": unscored}
-    return Outcome(0, {"mAP": svm.mean_ap(list(scores.values()))}, details)
+    mean = float(np.mean([score for score in precisions if score is not None]))
+    return Outcome(0, {"mAP": mean}, details)

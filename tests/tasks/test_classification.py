@@ -33,6 +33,20 @@ def test_fine_tuning_changes_everything_and_its_run_is_a_backbone(pretrained, sc
     assert (again["backbone_run"], again["train_images"]) == (tuned["name"], 20)
 
 
+def test_a_lost_model_is_the_last_checkpoints(virtex, scenes):
+    root, run = scenes("imagenet", 40), virtex.storage / "runs/r"
+    assert virtex(
+        "transfer", "imagenet", "--backbone=random", "--data", root, "--name=r", *SMOKE
+    ).json
+    predict, model = ("predict", "r", root / "val", "--json"), run / "model.safetensors"
+    expected, stored = virtex(*predict).json["predictions"], model.read_bytes()
+    model.unlink()
+    assert virtex(*predict).json["predictions"] == expected and model.read_bytes() == stored
+    model.unlink()
+    shutil.rmtree(run / "checkpoints")
+    assert "model.safetensors" in virtex(*predict).refusal
+
+
 def test_the_rate_follows_the_batch_by_the_linear_rule(virtex, scenes):
     data = "--data", scenes("imagenet", 40), "train.batch_size=16", "train.steps=2", "--name", "r"
     assert virtex("transfer", "inaturalist", "--backbone", "random", *data, *SMOKE).json
@@ -41,7 +55,7 @@ def test_the_rate_follows_the_batch_by_the_linear_rule(virtex, scenes):
 
 
 @pytest.mark.parametrize(
-    ("task", "said"), [("imagenet", "train/CLASS/IMAGE"), ("inaturalist", "train2018.json")]
+    ("task", "said"), [("imagenet", "train/"), ("inaturalist", "train2018.json")]
 )
 def test_a_wrong_root_says_what_was_expected(virtex, tmp_path, task, said):
     assert said in virtex("transfer", task, "--backbone", "random", "--data", tmp_path).refusal

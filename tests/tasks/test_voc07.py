@@ -67,8 +67,8 @@ def test_difficult_images_are_ignored_at_test():
 
     def score(top_label):
         test = np.array([[2.0], [1.0], [-1.0]]), np.array([[top_label], [1], [-1]])
-        values = svm.decision_values(train, test, SvmConfig(), World.single_process())
-        return svm.precisions_of(values, test[1])
+        svms = svm.fit_svms(train, SvmConfig(), World.single_process())
+        return svm.precisions_of(svm.outputs_of(svms, train, test), test[1])
 
     assert (score(svm.DIFFICULT), score(svm.NEGATIVE)) == ([100], [50])
 

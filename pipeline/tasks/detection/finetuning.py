@@ -109,9 +109,12 @@ class Finetuning:
         self.detector.copy_into(self.backbone)
         if self.world.is_rank_zero:
             StoredDetector(self.detector, self.spec).save(self.run.model)
+        main = "mask_AP" if self.protocol.masks else "box_AP"
         details = {
             "per_class": scores.by_class,
-            "per_class_AP": {name: ap for name, ap in scores.per_class.items() if ap is not None},
+            "per_class_AP": {
+                name: own[main] for name, own in scores.by_class.items() if main in own
+            },
             "classes": len(self.dataset.classes),
             "left_out_of_training": dict(self.dataset.left_out),
             "seconds": progress.seconds,

@@ -35,8 +35,6 @@ class Scores:
     """Average precisions in percent. A value is None if there was no object to find."""
 
     metrics: dict[str, float | None]
-    per_class: dict[str, float | None]
-    """Each class's mask AP if the task has masks, else its box AP."""
     by_class: dict[str, dict[str, float | None]]
     """`box_AP` and `box_AP50`, and the same of masks, for each class with an object to find."""
 
@@ -65,8 +63,7 @@ def score(
         for label, row in found.items():
             own = {f"{kind}_AP": _mean_percent(row), f"{kind}_AP50": _mean_percent(row[:1])}
             by_class.setdefault(classes[label], {}).update(own)
-    per_class = {name: _mean_percent(found.get(label, ())) for label, name in enumerate(classes)}
-    return Scores(metrics, per_class, by_class)
+    return Scores(metrics, by_class)
 
 
 def _mean_percent(precisions: Iterable[np.ndarray | float]) -> float | None:

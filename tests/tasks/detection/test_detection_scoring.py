@@ -100,7 +100,7 @@ def test_cocos_example_detections_get_their_known_scores(real_data, tmp_path, ki
 def test_real_ground_truth_scores_100(real_root, task):
     scores = scores_of(task, read_dataset(task, real_root(task)), truth)
     assert set(scores.metrics.values()) == {100}
-    assert set(scores.per_class.values()) - {None} == {100}
+    assert {ap for own in scores.by_class.values() for ap in own.values()} == {100}
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -185,7 +185,7 @@ def test_a_class_with_nothing_to_find_is_left_out_of_the_mean():
     records = [Truth((Thing(0, box), Thing(1, box, difficult=True))), Truth()]
     found = [{"image_id": 0, "category_id": n, "bbox": box, "score": 1} for n in range(3)]
     scores = scored("voc-det", records, found, ("found", "difficult", "absent"))
-    assert scores.per_class == {"found": 100, "difficult": None, "absent": None}
+    assert scores.by_class == {"found": {"box_AP": 100, "box_AP50": 100}}
     assert scores.metrics["box_AP"] == 100
 
 
