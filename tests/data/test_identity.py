@@ -14,9 +14,9 @@ from PIL import Image
 
 from pipeline.data import content
 from pipeline.data.content import Hasher, ImageFiles
+from pipeline.data.image_set import read_image_file
 from pipeline.data.shards import packing
 from pipeline.data.shards.read import Reader
-from pipeline.data.sources import files
 from pipeline.io.storage import Location
 from pipeline.model.backbone_sources import find_backbone
 from pipeline.pretrain.command import plan_pretraining
@@ -209,7 +209,7 @@ def reads(monkeypatch):
 
     def read(folder, name):
         names.append(name)
-        return files.read_image_file(folder, name)
+        return read_image_file(folder, name)
 
     for module in (content, packing):
         monkeypatch.setattr(module, "read_image_file", read)

@@ -10,9 +10,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+from pipeline.data.content import Hasher
+from pipeline.data.images.preprocessing import Preprocessing
+from pipeline.data.sources.coco_boxes import read_instances
 from pipeline.data.sources.labelled import class_folder_splits
-from pipeline.inference.inputs import inputs_from_paths
+from pipeline.data.sources.readers import list_images
 from pipeline.io.storage import Location
+from pipeline.tasks.detection.datasets import read_voc, require_images
 from pipeline.tasks.voc07 import VocLabels
 from tests.support.sources import encoded, picture, write_files, write_tar
 
@@ -153,8 +157,9 @@ def test_pretraining_and_captioning_take_them(virtex, album):
 
 def test_captioning_sees_them_upright(album):
     with Image.open(album / "turned.JPG") as opened:
-        inputs = inputs_from_paths([album, f"{album}/été\\café.jpg", opened, see_through()])
-        assert [is_upright(each.load()) for each in inputs] == [True] * (len(ORDINARY) + 3)
+        inputs = list_images([album, f"{album}/été\\café.jpg", opened, see_through()])
+        images = [Preprocessing().decode(each.read()) for each in inputs]
+    assert list(map(is_upright, images)) == [True] * (len(ORDINARY) + 3)
 
 
 def test_a_class_is_one_in_both_unicode_forms(tmp_path):
@@ -190,28 +195,21 @@ def test_voc_finds_an_image_under_another_spelling(voc):
 
 @pytest.mark.parametrize(("size", "seen"), [((64, 32),) * 2, ((32, 64),) * 2, ((0, 0), (32, 64))])
 def test_voc_boxes_meet_the_pixels_that_they_were_drawn_on(voc, size, seen):
-    pytest.importorskip("detectron2")
-    from pipeline.tasks.detection.libraries import require_libraries
-
-    require_libraries("voc-det")
-    from pipeline.tasks.detection.batches import read_image
-    from pipeline.tasks.detection.voc import read_voc
-
+    rotation = pytest.importorskip("pipeline.tasks.detection.rotation")
     annotate(voc, size)
-    image = read_image(read_voc(Location.parse(voc)).val.records[0])
+    sample = read_voc(Location.parse(voc), Hasher()).val.samples()[0]
+    image = rotation.read_image(sample, Preprocessing())
     assert image.size == seen and is_upright(image) == (seen == (64, 32))
 
 
 def test_detection_finds_an_image_under_another_spelling(album):
-    pytest.importorskip("detectron2")
-    from pipeline.tasks.detection.libraries import require_libraries
-
-    require_libraries("coco")
-    from pipeline.tasks.detection.batches import read_image
-    from pipeline.tasks.detection.coco import coco_image
-    from pipeline.tasks.detection.dataset import Split, require_images
-
-    entries = [{"file_name": as_typed(name), "width": 64, "height": 32} for name in ORDINARY]
-    records = [coco_image(Location.parse(album), entry) for entry in entries]
-    require_images(Split(records, "instances.json"))
-    assert all(is_upright(read_image(record)) for record in records)
+    rotation = pytest.importorskip("pipeline.tasks.detection.rotation")
+    images = [
+        {"id": n, "file_name": as_typed(name), "width": 64, "height": 32}
+        for n, name in enumerate(ORDINARY)
+    ]
+    content = {"images": images, "categories": [{"id": 1, "name": "dog"}], "annotations": []}
+    root = Location.parse(write_files(album, {"instances.json": json.dumps(content)}))
+    require_images(split := read_instances("train", root / "instances.json", root))
+    decoded = [rotation.read_image(sample, Preprocessing()) for sample in split.samples()]
+    assert list(map(is_upright, decoded)) == [True] * len(ORDINARY)

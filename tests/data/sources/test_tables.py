@@ -185,13 +185,12 @@ def test_an_empty_caption_column_is_blamed(shard, table):
     assert "check --caption-column" in shard(file).refusal
 
 
-def test_a_repeat_says_that_it_takes_in_no_mended_image(shard, table, photos):
+def test_a_repeat_is_refused_once_a_rejected_image_is_mended(shard, table, photos):
     file = table("image,caption\na.jpg,A dog\nlate.jpg,A cat\n")
     first = shard(file)
     assert "Images left out: 1" in first.err and "Sharded before" not in first.err
     (photos / "late.jpg").write_bytes((photos / "b.jpg").read_bytes())
-    again = shard(file)
-    assert again.json == first.json and "another --name" in again.err
+    assert "--name" in shard(file).refusal
     assert "left out" not in shard(file, "--split", "val").err
 
 

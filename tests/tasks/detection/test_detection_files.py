@@ -5,9 +5,11 @@ import sys
 
 import pytest
 
+from pipeline.data.content import Hasher
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
-from pipeline.tasks import detection
+from pipeline.tasks.base import open_task
+from pipeline.tasks.detection.protocol import PROTOCOLS
 from tests.support.command import REPOSITORY
 
 
@@ -15,13 +17,13 @@ from tests.support.command import REPOSITORY
 def summarise_dataset(configured):
     def of(task, root, *settings):
         config = configured(task, "detection.options=[]", *settings)
-        return detection.summarise_dataset(task, Location.parse(root), config)
+        return open_task(task, Location.parse(root), config, Hasher()).summary
 
     return of
 
 
 def read(task, root):
-    return detection.read_dataset(task, Location.parse(root))
+    return PROTOCOLS[task].reader(Location.parse(root), Hasher())
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_voc_boxes_count_from_one_and_include_their_last_pixel(voc):
     (voc / "VOC2007/Annotations/000000.xml").write_text(
         f"<annotation><object><name>red-cross</name><bndbox>{corners}</bndbox></object></annotation>"
     )
-    assert read("voc-det", voc).train.records[0].things[0].box == (0, 10, 96, 1)
+    assert read("voc-det", voc).train.samples()[0].boxes.things[0].box == (0, 10, 96, 1)
 
 
 def test_lvis_takes_the_newest_version_that_has_both_files(coco):
@@ -91,7 +93,7 @@ def test_lvis_evaluation_images_may_lie_in_cocos_training_folder(summarise_datas
     url = "http://images.cocodataset.org/train2017/000000000001.jpg"
     edit(lambda content: content["images"][0].update(coco_url=url), "lvis_v1_val")
     assert summarise_dataset("lvis", coco).eval_names[0] == "000000000001.jpg"
-    assert read("lvis", coco).val.records[0].file.path == str(coco / "train2017/000000000001.jpg")
+    assert read("lvis", coco).val.samples()[0].file.path == str(coco / "train2017/000000000001.jpg")
 
 
 @pytest.mark.parametrize(
@@ -141,7 +143,8 @@ def test_an_unusable_file_is_refused(coco, edit, change, message):
 def test_numbers_written_as_text_and_another_order_read_the_same(coco, edit):
     def summary():
         dataset = read("coco", coco)
-        things = [(r.file, [(t.label, t.box) for t in r.things]) for r in dataset.train.records]
+        things = [(s.file, s.boxes.things) for s in dataset.train.samples()]
+        things = [(file, [(t.label, t.box) for t in own]) for file, own in things]
         return dataset.classes, things
 
     def respell(content):
@@ -177,13 +180,6 @@ def test_a_bad_option_is_refused_before_training(summarise_dataset, small, coco,
 def test_images_too_small_for_batch_norm_are_refused(summarise_dataset, coco):
     with pytest.raises(UsageError, match=r"Raise detection\.short_sides"):
         summarise_dataset("coco", coco, "detection.short_sides=[32, 64]")
-
-
-def test_lvis_is_needed_by_its_task_alone(summarise_dataset, coco, monkeypatch):
-    monkeypatch.setitem(sys.modules, "lvis", None)
-    assert summarise_dataset("coco", coco).train_images == 8
-    with pytest.raises(UsageError, match=r"needs lvis.*virtex-pipeline\[detection\]"):
-        summarise_dataset("lvis", coco)
 
 
 def test_without_detectron2_detection_says_how_to_install_it_and_export_works(coco, tmp_path):

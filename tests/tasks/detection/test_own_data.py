@@ -10,14 +10,16 @@ import torch
 from PIL import Image, ImageOps
 from pycocotools import mask as run_lengths
 
-from pipeline.config import DetectionConfig
+from pipeline.data.content import Hasher
+from pipeline.data.image_set import Boxes, Thing
+from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
-from pipeline.tasks.detection.batches import read_annotated, training_input
-from pipeline.tasks.detection.dataset import Record, Thing
-from pipeline.tasks.detection.own_data import read_own
-from pipeline.tasks.detection.schedule import with_image_size, with_length
+from pipeline.tasks.detection.batches import TrainingBatches
+from pipeline.tasks.detection.datasets import read_own
+from pipeline.tasks.detection.rotation import read_annotated
 from pipeline.tasks.detection.scoring import own_precisions
+from pipeline.tasks.detection.task import with_image_size, with_length
 from tests.support.sources import encoded, write_files
 
 BOX = [10, 5, 20, 10]
@@ -48,15 +50,15 @@ def xml(name="Dog", size=(64, 40)):
 
 
 def images(*paths):
-    return dict.fromkeys(paths, b"never decoded")
+    return {path: f"never decoded: {path}" for path in paths}
 
 
 def read(root, files=None):
-    return read_own(Location.parse(write_files(root, files or {})))
+    return read_own(Location.parse(write_files(root, files or {})), Hasher())
 
 
 def paths(split, root):
-    return [record.file.path.removeprefix(f"{root}/") for record in split.records]
+    return [record.file.path.removeprefix(f"{root}/") for record in split.samples()]
 
 
 ROBOFLOW = ((0, "dog"), (1, "dog"))  # the project's name comes first, and may be a class's
@@ -123,8 +125,8 @@ def test_each_tools_layout_gives_the_same_dataset(tmp_path, layout):
     dataset = read(tmp_path, files | images(train, val))
     assert (paths(dataset.train, tmp_path), paths(dataset.val, tmp_path)) == ([train], [val])
     assert (dataset.classes, dataset.category_ids, dataset.masks) == (("dog",), (1,), False)
-    for record in (*dataset.train.records, *dataset.val.records):
-        assert [(thing.label, list(thing.box)) for thing in record.things] == [(0, BOX)]
+    for record in (*dataset.train.samples(), *dataset.val.samples()):
+        assert [(thing.label, list(thing.box)) for thing in record.boxes.things] == [(0, BOX)]
 
 
 @pytest.mark.parametrize(
@@ -155,8 +157,8 @@ def test_classes_are_matched_by_name_and_keep_the_validation_files_ids(tmp_path)
         "val.json": coco_file(["c.jpg"], ((9, "dog"),)),
     }
     dataset = read(tmp_path, files | images("a.jpg", "b.jpg", "c.jpg"))
-    records = (*dataset.train.records, *dataset.val.records)
-    assert [dataset.classes[r.things[0].label] for r in records] == ["dog", "cat", "dog"]
+    records = (*dataset.train.samples(), *dataset.val.samples())
+    assert [dataset.classes[r.boxes.things[0].label] for r in records] == ["dog", "cat", "dog"]
     assert dict(zip(dataset.classes, dataset.category_ids, strict=True)) == {"cat": 2, "dog": 9}
 
 
@@ -164,19 +166,26 @@ def test_a_hold_out_keeps_augmented_copies_together_wherever_the_folder_lies(tmp
     names = [f"{n}_jpg.rf.{copy}.jpg" for n in range(20) for copy in ("aa", "bb")]
     files = {"annotations/instances_default.json": coco_file(names)}
     here = read(tmp_path / "here", files | images(*(f"images/default/{name}" for name in names)))
-    train, val = ({r.file.name.split("_")[0] for r in s.records} for s in (here.train, here.val))
-    assert (len(train), len(val), len(here.val.records)) == (16, 4, 8) and not train & val
+    train, val = ({r.file.name.split("_")[0] for r in s.samples()} for s in (here.train, here.val))
+    assert (len(train), len(val), len(here.val.samples())) == (16, 4, 8) and not train & val
     there = read(shutil.copytree(tmp_path / "here", tmp_path / "train"))
     assert paths(there.val, tmp_path / "train") == paths(here.val, tmp_path / "here")
-    assert there.identity() == here.identity()
+    assert there.identity == here.identity
     edited = {name: text.replace("dog", "cat") for name, text in files.items()}
-    assert read(tmp_path / "train", edited).identity() != here.identity()
+    assert read(tmp_path / "train", edited).identity != here.identity
+
+
+def test_a_hold_out_keeps_identical_files_together(tmp_path):
+    files = {f"{copy}{n}.jpg": f"image {n}" for n in range(10) for copy in "ab"}
+    dataset = read(tmp_path, files | {"result.json": coco_file(list(files))})
+    train, val = ([file.read_bytes() for file in s.files()] for s in (dataset.train, dataset.val))
+    assert (len(train), len(val)) == (16, 4) and not set(train) & set(val)
 
 
 def test_a_hold_out_leaves_each_class_a_training_image(tmp_path):
     files = {f"{n}.xml": xml(f"Class {min(n, 28)}") for n in range(30)}
     dataset = read(tmp_path, files | images(*(f"{n}.jpg" for n in range(30))))
-    assert [dataset.classes[r.things[0].label] for r in dataset.val.records] == ["Class 28"]
+    assert [dataset.classes[r.boxes.things[0].label] for r in dataset.val.samples()] == ["Class 28"]
 
 
 def test_cvats_painted_masks_are_objects_and_its_turned_boxes_are_enclosed(tmp_path):
@@ -188,13 +197,13 @@ def test_cvats_painted_masks_are_objects_and_its_turned_boxes_are_enclosed(tmp_p
     }
     dataset = read(tmp_path, files | images("a.jpg", "b.jpg"))
     assert dataset.masks and not dataset.left_out
-    assert dataset.val.records[0].things[0].box == pytest.approx((15, 0, 10, 20))
+    assert dataset.val.samples()[0].boxes.things[0].box == pytest.approx((15, 0, 10, 20))
 
 
 def test_blood_cells_are_read_as_published(real_data):
-    dataset = read_own(Location.parse(real_data("blood_cells")))
+    dataset = read_own(Location.parse(real_data("blood_cells")), Hasher())
     assert dataset.classes == ("Platelets", "RBC", "WBC")
-    assert (len(dataset.train.records), len(dataset.val.records)) == (205, 87)
+    assert (len(dataset.train.samples()), len(dataset.val.samples())) == (205, 87)
 
 
 def sideways(folder, orientation):
@@ -202,14 +211,17 @@ def sideways(folder, orientation):
     image, exif = Image.new("RGB", (64, 40)), Image.Exif()
     image.paste("white", (10, 5, 30, 15))
     exif[0x0112] = orientation
-    write_files(folder, dict.fromkeys(("a.png", "b.png"), encoded(image, "PNG", exif=exif)))
+    content = encoded(image, "PNG", exif=exif)
+    write_files(folder, {"a.png": content, "b.png": content + b"another file"})
     upright = ImageOps.exif_transpose(Image.open(folder / "a.png"))
     return upright.size, upright.getbbox()
 
 
 @pytest.mark.parametrize("orientation", [3, 5, 6, 7, 8])
 @pytest.mark.parametrize("drawn_on", ["upright", "stored", "stored, as runs", "label studio"])
-def test_training_sees_the_upright_image_with_its_boxes_and_masks(tmp_path, orientation, drawn_on):
+def test_training_sees_the_upright_image_with_its_boxes_and_masks(
+    configured, tmp_path, orientation, drawn_on
+):
     size, corners = sideways(tmp_path, orientation)
     left, top, right, bottom = corners
     if drawn_on == "label studio":
@@ -228,8 +240,9 @@ def test_training_sees_the_upright_image_with_its_boxes_and_masks(tmp_path, orie
         bbox=[left, top, right - left, bottom - top],
         segmentation=mask,
     )
-    record = read(tmp_path, {"result.json": text}).train.records[0]
-    made = training_input(record, DetectionConfig((40,)), 0, np.random.default_rng(0))
+    record = read(tmp_path, {"result.json": text}).train.samples()[0]
+    config = configured("detect", "detection.short_sides=[40]", "data.flip=0", "train.batch_size=1")
+    (made,) = TrainingBatches([record], 0, config, Preprocessing())(0, range(1))["inputs"]
     rows, columns = torch.where(made["image"][0] > 127)
     assert (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1) == corners
     for boxes in (made["instances"].gt_boxes, made["instances"].gt_masks.get_bounding_boxes()):
@@ -238,16 +251,16 @@ def test_training_sees_the_upright_image_with_its_boxes_and_masks(tmp_path, orie
 
 def test_voc_boxes_of_a_larger_copy_of_the_image_are_refused(tmp_path):
     small = encoded(Image.new("RGB", (16, 10)))
-    files = {"a.xml": xml(), "b.xml": xml(), "a.jpg": small, "b.jpg": small}
+    files = {"a.xml": xml(), "b.xml": xml(), "a.jpg": small, "b.jpg": small + b"more"}
     with pytest.raises(UsageError, match="is 16×10, and its annotations are for 64×40"):
-        read_annotated(read(tmp_path, files).train.records[0])
+        read_annotated(read(tmp_path, files).train.samples()[0], Preprocessing())
 
 
 def test_an_object_without_a_mask_or_a_difficult_one_need_not_be_found():
     masked = Thing(0, tuple(BOX), [np.array(OUTLINE[0], float)], 200)
     bare = Thing(0, (40, 20, 10, 10), area=100)
     difficult = Thing(0, (0, 30, 9, 9), masked.mask, 81, difficult=True)
-    records = [Record(Location.parse("unread.jpg"), (masked, bare, difficult), (64, 40))]
+    records = [Boxes((masked, bare, difficult), (64, 40))]
     mask = run_lengths.frPyObjects(OUTLINE, 40, 64)[0]
     found = [{"image_id": 0, "category_id": 0, "score": 1.0, "bbox": BOX, "segmentation": mask}]
     assert own_precisions(records, found, True)[0].mean() == pytest.approx(1)
