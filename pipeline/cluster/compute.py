@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -152,7 +152,10 @@ class OnDemandCompute:
         if self.lone or not self.is_parallel():
             placement = choose_placement(config, _this_machine(), self.lone, task)
             may_be_alone = 1 in (allowed_worker_counts(config) or [1])
-            if placement.workers == 1 or (may_be_alone and not is_ray_installed()):
+            if placement.workers > 1 and may_be_alone and not is_ray_installed():
+                log.warning("Ray is not installed, so 1 worker runs and not %d.", placement.workers)
+                placement = replace(placement, workers=1)
+            if placement.workers == 1:
                 cpus = config.cluster.cpus_per_worker or 0
                 return Placement(1, placement.gpu, cpus, task=task, local=True)
         return RayCompute(self.lone).place(config, task)

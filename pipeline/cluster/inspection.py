@@ -2,15 +2,37 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pipeline.cluster.connection import connect
 from pipeline.errors import UsageError
-from pipeline.runtime.compute import Call, Node
 from pipeline.runtime.process import release_after_job
 from pipeline.runtime.sizing import LIMITS_VARIABLE
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Node:
+    """One machine of the cluster, as `virtex doctor` sees it."""
+
+    name: str
+    address: str
+    gpus: int
+    takes_workers: bool
+    is_driver: bool
+    """True if the command runs on this node."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function to call on a given node."""
+
+    node: Node
+    function: Callable[[], Any]
+    process: int = 0
+    """Calls with different numbers run in different processes of the node, side by side."""
 
 
 class RayCluster:

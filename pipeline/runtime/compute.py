@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import islice
@@ -221,34 +221,3 @@ class PreparedRun:
     worker_function: Callable[[World], Outcome]
     check_inputs: Callable[[], None] | None = None
     """Raises if an input is no longer the one that the run was planned with."""
-
-
-@dataclass(frozen=True)
-class Node:
-    """One machine of the cluster, as `virtex doctor` sees it."""
-
-    name: str
-    address: str
-    gpus: int
-    takes_workers: bool
-    is_driver: bool
-    """True if the command runs on this node."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """A function to call on a given node."""
-
-    node: Node
-    function: Callable[[], Any]
-    process: int = 0
-    """Calls with different numbers run in different processes of the node, side by side."""
-
-
-class Cluster(Protocol):
-    """The nodes that `virtex doctor` checks, and a way to call functions on them."""
-
-    nodes: Sequence[Node]
-
-    def run(self, calls: Sequence[Call], timeout: float) -> list[Any]:
-        """Runs the calls side by side. Returns each one's result or exception, in order."""

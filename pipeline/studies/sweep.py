@@ -1,7 +1,7 @@
 """`virtex sweep`: runs a list of trials as children of one run."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pipeline.cluster.connection import connect
@@ -25,21 +25,6 @@ from pipeline.tracking.tracker import Tracker
 
 LONGEST_NAME = 64
 """Leaves room for what its trials and their probes add."""
-
-RunTrials = Callable[[Sequence[Trial], Asha | None], dict[str, str | None]]
-"""Returns each trial's error, by its name."""
-
-
-def sweep(
-    spec: Sweep,
-    recipe: Recipe,
-    overrides: Settings,
-    storage: Location,
-    compute: Compute,
-    run_trials: RunTrials,
-    name: str | None,
-) -> dict[str, Any]:
-    return run_sweep(spec, recipe, overrides, storage, compute, name)
 
 
 def run_sweep(
@@ -92,10 +77,6 @@ def run_sweep(
         run_id = tracker.end("FAILED" if failed else "FINISHED", result)
         result |= {"trials": listed, "mlflow_run_id": run_id}
         return result if failed else run.write_result(result)
-
-
-def one_by_one(trials: Sequence[Trial], asha: Asha | None) -> dict[str, str | None]:
-    return {}
 
 
 def _run_trials(

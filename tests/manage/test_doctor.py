@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from pipeline.cluster.inspection import Node
 from pipeline.config import DataConfig
 from pipeline.io.storage import Location
 from pipeline.manage.doctor import checks, doctor
 from pipeline.manage.doctor.checks import run_check
-from pipeline.runtime.compute import Node
 from tests.support.servers import free_port
 
 ON_EACH_NODE = ["versions", "gpus", "storage", "mlflow", "detectron2", "shared memory", "cache"]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from pipeline.cluster.connection import is_ray_requested
-from pipeline.cluster.inspection import RayCluster
+from pipeline.cluster.inspection import Call, Node, RayCluster
 from pipeline.config import DataConfig, TrackingConfig
 from pipeline.errors import UsageError, without_secrets
 from pipeline.io.storage import Location
@@ -22,7 +22,6 @@ from pipeline.manage.doctor.checks import (
     one_line_error,
     run_check,
 )
-from pipeline.runtime.compute import Call, Node
 from pipeline.tracking.client import ENVIRONMENT_PREFIXES
 
 _NO_ANSWER_REMEDY = (

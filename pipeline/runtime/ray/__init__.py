@@ -1,1 +1,0 @@
-"""Runs work on Ray: tasks, Ray Train and Ray Tune. The only importer of ray."""

@@ -1,1 +1,0 @@
-from pipeline.cluster.inspection import RayCluster  # noqa: F401
