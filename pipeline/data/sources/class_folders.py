@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 LABEL_LAYOUTS = (
     "Give a folder with a folder of images for each class, also under train/ and val/, or a table "
-    'with the columns "image" and "label".'
+    'with the columns "image" and "label". iNaturalist needs train2018.json and val2018.json.'
 )
 
 

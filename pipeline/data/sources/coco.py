@@ -161,7 +161,7 @@ def _unlisted(
 def _class_names(file: Location, content: Any) -> dict[str, str]:
     """Returns the categories' names by id, in the file's order."""
     listed = entries(file, content, "categories", "id", "name")
-    return {id_text(category["id"]): str(category["name"]) for category in listed}
+    return {id_text(category["id"]): category_name(category) for category in listed}
 
 
 def _classes_by_image(
@@ -248,6 +248,11 @@ def file_names(file: Location, content: Any) -> dict[str, str]:
     if not names:
         raise UsageError(f'{file} lists no images. Fill its "images" list.')
     return names
+
+
+def category_name(category: Mapping[str, Any]) -> str:
+    """Returns the name of an entry in "categories", or its id if the name is null."""
+    return id_text(category["id" if category["name"] is None else "name"])
 
 
 def id_text(value: Any) -> str:

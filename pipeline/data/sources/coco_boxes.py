@@ -8,7 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pipeline.data.image_set import Boxes, ImageSet, Mask, Sample, Thing
-from pipeline.data.sources.coco import BadEntryError, id_text, parse_entries, read_json
+from pipeline.data.sources.coco import (
+    BadEntryError,
+    category_name,
+    id_text,
+    parse_entries,
+    read_json,
+)
 from pipeline.data.sources.files import checksum_of
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
@@ -45,7 +51,7 @@ def objects_set(
     Images and classes are in the order of their ids, as the evaluators take them. `read_image`
     reads an entry of "images", which must have the `keys`. `adjust` may change an entry's object.
     """
-    classes = _by_id(file, content, "categories", ("name",), lambda each: str(each["name"]))
+    classes = _by_id(file, content, "categories", ("name",), category_name)
     labels = {key: label for label, key in enumerate(classes)}
     samples = _by_id(file, content, "images", keys, read_image)
     things: dict[str, list[Thing]] = {key: [] for key in samples}

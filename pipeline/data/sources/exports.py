@@ -19,6 +19,7 @@ from pipeline.data.sources.coco import BadEntryError, read_json
 from pipeline.data.sources.coco_boxes import objects_set, parse_size
 from pipeline.data.sources.files import text_lines
 from pipeline.data.sources.paths import is_image_name, normalise_path, path_key
+from pipeline.data.sources.rows import class_name
 from pipeline.data.sources.source import Source
 from pipeline.data.sources.split_names import SPLIT_WORDS, split_in_path
 from pipeline.errors import UsageError, shortened_list
@@ -128,7 +129,7 @@ def _coco_set(root: Location, path: str, content: Any, index: ImageIndex) -> Ima
     return replace(
         own,
         identity=fingerprint([own.identity]),
-        classes=tuple(voc.class_name(name) or key for name, key in names),
+        classes=tuple(class_name(name) or key for name, key in names),
         notes=(note,) if painted else (),
     )
 

@@ -1,6 +1,7 @@
 """The rows of a table in any format, and which of its columns hold what."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -130,6 +131,11 @@ def caption_entries(
     yield Sample(name, tuple(captions), (), image_id, folder)
 
 
+def class_name(written: str) -> str:
+    """Returns a name with single spaces and in one Unicode form, so that equal names match."""
+    return unicodedata.normalize("NFC", " ".join(written.split()))
+
+
 def image_name_in(cell: str) -> str:
     """Returns the file name in a cell, without Flickr's `#N` or `#TAG#N`.
 
@@ -239,6 +245,7 @@ def row_splits(
     names = splits_in_column(cells, file, column, is_given=bool(given.split)) if column else []
     if len(names) < 2 and not given.split:  # the file's name may say more than "train" does
         return [RowSplit(names[0] if names and names != ["train"] else "")]
+    names = list(filter(None, names))
     return [RowSplit(name, given.split or column, tuple(names)) for name in names]
 
 

@@ -71,15 +71,18 @@ def splits_of_folders(names: Collection[str]) -> dict[str, str]:
 def splits_in_column(
     cells: Iterable[object], file: Location, column: str, *, is_given: bool
 ) -> list[str]:
-    """Returns the splits that a table's split column names, `train` first.
+    """Returns the splits that a table's split column names, `train` first, and "" for other cells.
 
     A column that the user has not given counts only if it has one of the usual splits.
     """
     names: set[str] = set()
-    for name in filter(None, map(split_named, cells)):
-        names.add(name)
-        if len(names) > MOST_SPLITS:
-            break
+    has_others = False
+    for name in map(split_named, cells):
+        has_others |= not name
+        if name and name not in names:
+            names.add(name)
+            if len(names) > MOST_SPLITS:
+                break
     if not is_given and names.isdisjoint(USUAL_SPLITS):
         if names:
             log.warning(
@@ -99,7 +102,8 @@ def splits_in_column(
             f'{file}: no row names a split in the column "{column}". Fill it with train, val or '
             "test."
         )
-    return sorted(names, key=lambda name: (name != "train", name != "val", name))
+    ordered = sorted(names, key=lambda name: (name != "train", name != "val", name))
+    return [*ordered, ""] if has_others else ordered
 
 
 def _without_lone_trainval(names: list[str]) -> list[str]:

@@ -4,7 +4,6 @@ import logging
 import posixpath
 import re
 import shlex
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -30,6 +29,7 @@ from pipeline.data.sources.rows import (
     MissingColumnError,
     Row,
     RowSplit,
+    class_name,
     row_splits,
 )
 from pipeline.data.sources.source import Source
@@ -255,7 +255,7 @@ def _label_of(row: Row) -> str:
     if cell is None or cell != cell:
         return ""
     text = f"{cell:.0f}" if isinstance(cell, float) and cell.is_integer() else str(cell)
-    return unicodedata.normalize("NFC", unescape_formula(text).strip())
+    return class_name(unescape_formula(text))
 
 
 def _lists_images(source: Source, table: Location) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 import posixpath
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from xml.etree import ElementTree
 from pipeline.data.image_set import Boxes, Frame, ImageSet, Sample, Thing
 from pipeline.data.sources.files import read_in_order, text_lines, visible_files, visible_names
 from pipeline.data.sources.paths import is_image_name, normalise_path, path_key
+from pipeline.data.sources.rows import class_name
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.serialization import checksum, fingerprint
 from pipeline.io.storage import Location, access_errors
@@ -79,11 +79,6 @@ def read_annotations(
             samples.append(Sample(picture, folder=folder, boxes=replace(boxes, frame=frame)))
             checksums.append(checksum(content))
     return ImageSet(name, origin, fingerprint(checksums), samples, tuple(labels)), checksums
-
-
-def class_name(written: str) -> str:
-    """Returns a name with single spaces and in one Unicode form, so that equal names match."""
-    return unicodedata.normalize("NFC", " ".join(written.split()))
 
 
 def is_xml_name(name: str) -> bool:

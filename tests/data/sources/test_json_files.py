@@ -156,6 +156,11 @@ def test_a_column_that_divides_nothing_leaves_one_split(shard, table, values):
     assert shard.captions() == {0: ["A dog"], 1: ["A cat"]}
 
 
+def test_rows_without_a_split_never_join_the_only_named_one(shard, table):
+    assert shard(table("image,caption,split\na.jpg,A dog,val\nb.jpg,A cat,\n")).json
+    assert (shard.captions(split="val"), list(shard.rejected())) == ({0: ["A dog"]}, ["b.jpg"])
+
+
 def test_a_shifted_row_makes_no_split(shard, table):
     file = table("image,caption,split\na.jpg,A dog,train\nb.jpg,A cat, asleep,train\n")
     assert list(shard(file, "--split-column", "split").json["splits"]) == ["train"]

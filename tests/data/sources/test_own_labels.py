@@ -1,5 +1,6 @@
 """Class folders and tables of labels, as people lay them out, and their hold-out."""
 
+import json
 import logging
 from collections import Counter
 from pathlib import Path
@@ -205,6 +206,26 @@ def test_a_table_may_name_its_images_by_their_storage_urls():
     (root / "a.csv").write_bytes(table("image,label", f"{root}/{{name}},{{label}}").encode())
     data = read((root / "a.csv").url)
     assert stored(data.train, data.val) == wanted("train", "val") and not data.left_out
+
+
+def test_a_label_is_one_class_whatever_its_spaces(tmp_path):
+    rows = table("image,label", "{name},red {label}").replace("red bus", "red\u00a0bus", 3)
+    assert read(write_files(tmp_path, files("{name}") | {"a.csv": rows})).classes == (
+        "red bus",
+        "red train",
+    )
+
+
+def test_cocos_format_may_give_the_labels(tmp_path):
+    content = {
+        "images": [{"id": name, "file_name": name} for _, _, name, _ in IMAGES],
+        "categories": [{"id": 3, "name": "bus"}, {"id": 5, "name": None}],
+        "annotations": [{"image_id": name, "category_id": len(c)} for _, c, name, _ in IMAGES],
+    }
+    root = write_files(tmp_path, files("images/{name}") | {"a.json": json.dumps(content)})
+    data = read(root / "a.json")
+    labels = Counter(label for _, label in stored(data.train, data.val))
+    assert labels == {"bus": 7, "5": 7}
 
 
 def test_numbers_in_parquet_are_class_names(tmp_path):
