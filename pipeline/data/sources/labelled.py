@@ -122,6 +122,8 @@ def _read_splits(root: Location, use_test: bool) -> tuple[ImageSet, ImageSet | N
         raise UsageError(f"{root} has no labelled training images. {LABEL_LAYOUTS}")
     if others := [name for name in labelled if name not in (*USUAL_SPLITS, "trainval")]:
         raise UsageError(f'{root} has the split "{others[0]}". Use train, val or test.')
+    if "trainval" in labelled:
+        log.warning("The split trainval of %s is not used, since it has a training split.", root)
     scored = labelled.get("val") or (labelled.get("test") if use_test else None)
     if scored and scored.name == "test":
         log.info("%s has no validation split, so its test split is used for validation.", root)
