@@ -383,7 +383,8 @@ class AdaptConfig:
     starting weights. The first that beats the start becomes the run's backbone."""
     text_encoder: str | None = None
     """A pretrained sentence encoder for `virtex search` and `predict --labels`: its name on
-    huggingface.co, or its folder. The run keeps a copy. Unset: they use the objective's head."""
+    huggingface.co, or its folder. The vectors of several, separated by commas, are joined. The run
+    keeps a copy. Unset: they use the objective's head."""
     cache_gb: NotNegative = 4.0
     """The memory, in GB for each worker, in which `adapt.align` may keep the frozen layers' output.
     If that needs more, or images are augmented, those layers run in every step."""

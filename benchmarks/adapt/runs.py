@@ -207,8 +207,8 @@ class Study:
 
 
 def _open_clip_model(backbone: str) -> Row:
-    """Returns open_clip's config for a backbone, with the text encoder that `adapt` has."""
-    text = resolve(read_recipe("adapt"), {}).adapt.text_encoder
+    """Returns open_clip's config for a backbone, with the first of `adapt`'s text models."""
+    text = str(resolve(read_recipe("adapt"), {}).adapt.text_encoder).partition(",")[0]
     return {
         "embed_dim": 256,
         "vision_cfg": {

@@ -15,7 +15,13 @@ from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.seeds import generator
 from pipeline.data.tokenizer import EOS, MASK, SOS
 from pipeline.errors import UsageError
-from pipeline.inference.queries import Query, QueryEncoder, caption_words, sentence_query
+from pipeline.inference.queries import (
+    Query,
+    QueryEncoder,
+    as_sentence,
+    caption_words,
+    sentence_query,
+)
 from pipeline.model.objectives.base import Example, Objective, Pairs
 from pipeline.model.objectives.bicaptioning import Bicaptioning
 from pipeline.model.objectives.classification import TokenClassification
@@ -199,7 +205,7 @@ class EncoderMatcher(Matcher):
 
     def embed_texts(self, queries: Sequence[Query]) -> Tensor:
         """Returns the texts' unit vectors in the joint space."""
-        vectors = self.encoder.embed_tokens([each.tokens for each in queries])
+        vectors = self.encoder.embed([as_sentence(each.text) for each in queries])
         return self.head.embed_texts(vectors.to(self.device))
 
 

@@ -106,13 +106,17 @@ class QueryEncoder:
 def sentence_query(text: str, encoder: TextEncoder) -> Query:
     """Returns a text as a pretrained encoder reads it. Warns if it is cut."""
     _require_short(text)
-    spelled = " ".join(text.replace("_", " ").split()).encode(errors="replace").decode()
-    if not has_visible_text(spelled):
+    if not has_visible_text(spelled := as_sentence(text)):
         raise _no_words_error(text)
-    encoded = encoder.tokenizer.encode(spelled)
-    if encoded.overflowing:
-        log.warning(_CUT, len(encoded), spelled[: max(end for _, end in encoded.offsets)])
-    return Query(text, tuple(encoded.ids), ())
+    encoded = [member.tokenizer.encode(spelled) for member in encoder.members]
+    if cut := next((each for each in encoded if each.overflowing), None):
+        log.warning(_CUT, len(cut), spelled[: max(end for _, end in cut.offsets)])
+    return Query(text, tuple(token for each in encoded for token in each.ids), ())
+
+
+def as_sentence(text: str) -> str:
+    """Returns a text or a label with single spaces, also in place of underscores."""
+    return " ".join(text.replace("_", " ").split()).encode(errors="replace").decode()
 
 
 def _require_short(text: str) -> None:

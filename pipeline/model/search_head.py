@@ -14,6 +14,8 @@ from pipeline.model.ridge import relative_penalty, ridge
 SCALE = 10.0
 """Turns cosine similarities into logits."""
 HIDDEN_WIDTH = 512
+TEXT_LENGTH = 0.8
+"""The typical length of a standardised text vector."""
 STEPS, BATCH_SIZE = 120, 512
 WORD_NOISE = 2.0
 """Of a single word's vector, in standard deviations. It makes the word's synonyms match too."""
@@ -24,11 +26,13 @@ class SearchHead(nn.Module):
 
     image_mean: Tensor
     text_mean: Tensor
+    text_scale: Tensor
 
     def __init__(self, channels: int, text_width: int) -> None:
         super().__init__()
         self.image_mean = nn.Buffer(torch.zeros(channels))
         self.text_mean = nn.Buffer(torch.zeros(text_width))
+        self.text_scale = nn.Buffer(torch.ones(text_width))
         self.image = nn.Parameter(torch.eye(channels))
         self.text = nn.Parameter(torch.zeros(text_width, channels))
         self.expand = nn.Linear(text_width, HIDDEN_WIDTH)
@@ -41,7 +45,7 @@ class SearchHead(nn.Module):
 
     def embed_texts(self, vectors: Tensor) -> Tensor:
         """Returns the unit vectors of texts, from the text encoder's."""
-        inputs = vectors - self.text_mean
+        inputs = (vectors - self.text_mean) / self.text_scale
         hidden = F.gelu(self.expand(inputs * inputs.shape[1] ** 0.5))
         return F.normalize((inputs @ self.text + hidden @ self.contract).float())
 
@@ -67,14 +71,16 @@ def fit_search_head(features: Tensor, texts: Tensor, images: Tensor, captions: i
     """
     head = SearchHead(features.shape[1], texts.shape[1]).to(features.device)
     head.image_mean, head.text_mean = features.mean(0), texts[:captions].mean(0)
-    inputs = texts - head.text_mean
+    spread = (texts - head.text_mean).square().mean(0).sqrt().clamp_min(1e-4)
+    head.text_scale = spread * len(spread) ** 0.5 / TEXT_LENGTH  # so that joined models count alike
+    inputs = (texts - head.text_mean) / head.text_scale
     start = ridge(inputs, centred(features)[images], relative_penalty(inputs, 0.3))
     head.text.data = start / start.square().mean().sqrt().clamp_min(1e-12)
     rates = {head.image: 0.001, head.text: 0.03, head.contract: 0.03}
     groups = [{"params": [each], "lr": rates.get(each, 0.003)} for each in head.parameters()]
     optimizer = torch.optim.Adam(groups, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    noise = WORD_NOISE * inputs.std(correction=0)
+    noise = WORD_NOISE * spread
     for _ in range(STEPS):
         pairs = torch.randint(len(texts), (BATCH_SIZE,), device=texts.device)
         drawn = texts[pairs]

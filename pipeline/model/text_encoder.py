@@ -1,4 +1,4 @@
-"""A pretrained sentence encoder: finding it, storing it in a run, and embedding texts with it.
+"""A pretrained text encoder: finding it, storing it in a run, and embedding texts with it.
 
 transformers is imported only when an encoder is used, because that takes seconds.
 """
@@ -35,96 +35,47 @@ _WHAT_TO_GIVE = (
 
 @dataclass(frozen=True)
 class TextEncoderSource:
-    """The encoder that `adapt.text_encoder` names. It need not have been downloaded yet."""
+    """The models that `adapt.text_encoder` names. They need not have been downloaded yet."""
 
-    name: str
-    """A name on huggingface.co, or an absolute path."""
+    models: tuple[str, ...]
+    """Each is a name on huggingface.co, or an absolute path."""
     identity: str
 
+    @property
+    def name(self) -> str:
+        """The setting's value, with absolute paths."""
+        return ",".join(self.models)
+
     @staticmethod
-    def find(name: str) -> TextEncoderSource:
-        """Returns the encoder of a folder, identified by its files, or of a name on the hub."""
+    def find(setting: str) -> TextEncoderSource:
+        """Returns the encoder of folders and names on the hub, which commas separate."""
         # Now: it needs the current folder, which a second Ray node on this machine may replace.
         import transformers  # noqa: F401
 
-        folder = Path(name).expanduser().absolute()
-        if not folder.is_dir() and HUB_NAME.fullmatch(name):
-            return TextEncoderSource(name, name)
-        if missing := [each for each in FILES if not (folder / each).is_file()]:
-            raise UsageError(f"adapt.text_encoder: {name} has no {missing[0]}. {_WHAT_TO_GIVE}")
-        files = filter(Path.is_file, (folder / each for each in (*FILES, POOLING_FILE)))
-        return TextEncoderSource(str(folder), fingerprint(list(map(file_checksum, files))))
+        names = [setting] if Path(setting).expanduser().is_dir() else setting.split(",")
+        models, identities = zip(*(_find_model(name.strip()) for name in names), strict=True)
+        return TextEncoderSource(models, ",".join(identities))
 
     def load(self) -> TextEncoder:
         """Returns the encoder, and downloads it if need be. It runs none of a repository's code."""
-        from transformers import AutoModel
-
-        folder = Path(self.name)
-        if not folder.is_absolute():
-            remedy = (
-                "Check adapt.text_encoder and the network, or download it elsewhere and give its "
-                "folder. adapt.text_encoder=null trains without one."
-            )
-            folder = download_folder_from_hub(self.name, FILES, [POOLING_FILE], remedy)
-        try:
-            with _quietly():
-                model, report = AutoModel.from_pretrained(
-                    folder, dtype=torch.bfloat16, trust_remote_code=False, output_loading_info=True
-                )
-            if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
-                raise ValueError(f"it lacks {min(missing)}")
-            model.pooler = None
-            tokenizer = (folder / "tokenizer.json").read_text("utf-8")
-            encoder = TextEncoder(model, tokenizer, _pooling(folder / POOLING_FILE))
-            encoder.embed(["a text"])
-        except Exception as error:  # transformers, tokenizers and safetensors each have types
-            problem = " ".join(str(error).split())[:200]
-            raise UsageError(
-                f"adapt.text_encoder: {self.name} cannot be used ({problem}). {_WHAT_TO_GIVE}"
-            ) from error
-        return encoder
+        return TextEncoder(list(map(_load_model, self.models)))
 
 
-class TextEncoder:
+class SentenceModel:
     """A frozen Transformer with its tokenizer, which maps each text to one unit vector."""
 
     def __init__(self, model: Any, tokenizer: str, pooling: str) -> None:
         from tokenizers import Tokenizer
 
-        self.model, self.pooling, self._tokenizer_json = model.eval(), pooling, tokenizer
+        self.model, self.pooling, self.tokenizer_json = model.eval(), pooling, tokenizer
         self.tokenizer = Tokenizer.from_str(tokenizer)
         self.tokenizer.no_padding()
         self.tokenizer.enable_truncation(min(MAX_TOKENS, model.config.max_position_embeddings - 2))
 
-    def save(self, file: Location) -> None:
-        """Writes the weights, the tokenizer and the config to one file."""
-        config = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
-        described = {"format_version": 1, "config": config, "pooling": self.pooling}
-        text = torch.frombuffer(bytearray(self._tokenizer_json.encode()), dtype=torch.uint8)
-        write_weights(self.model.state_dict() | {"tokenizer.json": text}, described, file)
-
-    @staticmethod
-    def read(file: Location, dtype: torch.dtype = torch.float32) -> TextEncoder:
-        """Returns the encoder that `save` wrote, on the CPU."""
-        from transformers import MODEL_MAPPING, AutoConfig
-
-        tensors, described = read_weights(file, "a text encoder", "config", "pooling")
-        config = AutoConfig.for_model(**described["config"])
-        tokenizer = tensors.pop("tokenizer.json").numpy().tobytes().decode()
-        architecture: Any = MODEL_MAPPING[type(config)]
-        with _quietly():
-            model = architecture.from_pretrained(
-                None, config=config, state_dict=tensors, dtype=dtype
-            )
-        return TextEncoder(model, tokenizer, described["pooling"])
-
-    def embed(self, texts: Sequence[str]) -> Tensor:
-        """Returns the texts' vectors, on the CPU."""
-        return self.embed_tokens([tuple(e.ids) for e in self.tokenizer.encode_batch(list(texts))])
-
     @torch.no_grad()
-    def embed_tokens(self, tokens: Sequence[tuple[int, ...]]) -> Tensor:
-        """Returns the vectors of tokenized texts. Those of one length go together, unpadded."""
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """Returns the texts' vectors, on the CPU. Those of one length go together, unpadded."""
+        tokens = [tuple(each.ids) for each in self.tokenizer.encode_batch(list(texts))]
         by_length: dict[int, dict[tuple[int, ...], None]] = {}
         for each in tokens:
             by_length.setdefault(len(each), {})[each] = None
@@ -136,6 +87,95 @@ class TextEncoder:
                 pooled = rows[:, 0] if self.pooling == "cls" else rows.mean(1)
                 vectors |= zip(part, F.normalize(pooled).cpu(), strict=True)
         return torch.stack([vectors[each] for each in tokens])
+
+
+@dataclass
+class TextEncoder:
+    """Sentence models whose vectors are joined, since each knows words that the others do not."""
+
+    members: list[SentenceModel]
+
+    def to(self, device: torch.device) -> TextEncoder:
+        """Moves the models to a device, and returns the encoder."""
+        for member in self.members:
+            member.model.to(device)
+        return self
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """Returns the texts' vectors, on the CPU."""
+        return torch.cat([member.embed(texts) for member in self.members], 1)
+
+    def save(self, file: Location) -> None:
+        """Writes the weights, the tokenizers and the configs to one file."""
+        tensors: dict[str, Tensor] = {}
+        described = []
+        for number, member in enumerate(self.members):
+            text = torch.frombuffer(bytearray(member.tokenizer_json.encode()), dtype=torch.uint8)
+            tensors |= member.model.state_dict(prefix=f"{number}.")
+            tensors[f"{number}.tokenizer.json"] = text
+            config = member.model.config.to_dict() | {"_name_or_path": ""}
+            described.append({"config": config, "pooling": member.pooling})
+        write_weights(tensors, {"format_version": 1, "models": described}, file)
+
+    @staticmethod
+    def read(file: Location) -> TextEncoder:
+        """Returns the encoder that `save` wrote, on the CPU and in fp32."""
+        from transformers import MODEL_MAPPING, AutoConfig
+
+        tensors, described = read_weights(file, "a text encoder", "models")
+        members = []
+        for number, each in enumerate(described["models"]):
+            prefix, config = f"{number}.", AutoConfig.for_model(**each["config"])
+            own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+            tokenizer = own.pop("tokenizer.json").numpy().tobytes().decode()
+            architecture: Any = MODEL_MAPPING[type(config)]
+            with _quietly():
+                model = architecture.from_pretrained(
+                    None, config=config, state_dict=own, dtype=torch.float32
+                )
+            members.append(SentenceModel(model, tokenizer, each["pooling"]))
+        return TextEncoder(members)
+
+
+def _find_model(name: str) -> tuple[str, str]:
+    """Returns a model's absolute path or name on the hub, and its identity."""
+    folder = Path(name).expanduser().absolute()
+    if not folder.is_dir() and HUB_NAME.fullmatch(name):
+        return name, name
+    if missing := [each for each in FILES if not (folder / each).is_file()]:
+        raise UsageError(f'adapt.text_encoder: "{name}" has no {missing[0]}. {_WHAT_TO_GIVE}')
+    files = filter(Path.is_file, (folder / each for each in (*FILES, POOLING_FILE)))
+    return str(folder), fingerprint(list(map(file_checksum, files)))
+
+
+def _load_model(name: str) -> SentenceModel:
+    """Returns the model of an absolute path, or of a name on the hub."""
+    from transformers import AutoModel
+
+    folder = Path(name)
+    if not folder.is_absolute():
+        remedy = (
+            "Check adapt.text_encoder and the network, or download it elsewhere and give its "
+            "folder. adapt.text_encoder=null trains without one."
+        )
+        folder = download_folder_from_hub(name, FILES, [POOLING_FILE], remedy)
+    try:
+        with _quietly():
+            model, report = AutoModel.from_pretrained(
+                folder, dtype=torch.bfloat16, trust_remote_code=False, output_loading_info=True
+            )
+        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+            raise ValueError(f"it lacks {min(missing)}")
+        model.pooler = None
+        tokenizer = (folder / "tokenizer.json").read_text("utf-8")
+        loaded = SentenceModel(model, tokenizer, _pooling(folder / POOLING_FILE))
+        loaded.embed(["a text"])
+    except Exception as error:  # transformers, tokenizers and safetensors each have types
+        problem = " ".join(str(error).split())[:200]
+        raise UsageError(
+            f"adapt.text_encoder: {name} cannot be used ({problem}). {_WHAT_TO_GIVE}"
+        ) from error
+    return loaded
 
 
 def _pooling(file: Path) -> str:

@@ -16,6 +16,8 @@ from pipeline.train.world import World
 MOST_CAPTIONS = 7500
 """Encoding them is most of the time. Each image gives one before any gives a second."""
 WORDS_PER_CAPTION = 1.0
+RARE_WORDS_PER_CAPTION = 0.5
+"""At most. Each occurs once, so that a word which only one caption has can be searched for."""
 TOP = 10
 
 
@@ -28,8 +30,7 @@ def store_search_head(
     world: World,
 ) -> Metrics:
     """Stores the head for the sample's `features`. Returns its recall, and that of the start's."""
-    encoder = TextEncoder.read(run.text_encoder)
-    encoder.model.to(world.device)
+    encoder = TextEncoder.read(run.text_encoder).to(world.device)
     precision = choose_precision(config.train.precision, world.device)
     texts, images, captions = _training_pairs(sample)
     queries = [each[0] for each in sample.captions[sample.fitted :]]
@@ -76,4 +77,7 @@ def _training_pairs(sample: CorpusSample) -> tuple[list[str], Tensor, int]:
         count = round(WORDS_PER_CAPTION * captions)
         drawn = generator("search words").choice(len(words), count, p=odds / odds.sum())
         pairs += [(tf_idf.words[words[n]], int(images[n])) for n in drawn]
+    common, counts = set(tf_idf.words), sample.word_counts[: sample.fitted]
+    rare = {word: image for image, own in enumerate(counts) for word in own if word not in common}
+    pairs += list(rare.items())[: round(RARE_WORDS_PER_CAPTION * captions)]
     return [text for text, _ in pairs], torch.tensor([image for _, image in pairs]), captions

@@ -7,7 +7,7 @@ extends: fast
 adapt:
   align: 12
   strengths: [0.85, 0.4]
-  text_encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+  text_encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2,ibm-granite/granite-embedding-107m-multilingual
 model:
   objective: forward
   width: 128

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import safetensors.torch
 import torch
@@ -35,6 +37,16 @@ def test_a_stored_encoder_gives_the_vectors_of_transformers(tmp_path, pooling):
         TextEncoder.read(file)
 
 
+def test_several_models_are_joined_in_their_order(tmp_path):
+    folders = [str(tmp_path / pooling) for pooling in ("mean_tokens", "cls_token")]
+    for folder in map(Path, folders):
+        text_encoder_folder(folder, folder.name)
+    TextEncoderSource.find(", ".join(folders)).load().save(file := Location.parse(tmp_path / "f"))
+    alone = [TextEncoderSource.find(folder).load().embed(TEXTS) for folder in folders]
+    joined = TextEncoder.read(file).embed(TEXTS)
+    torch.testing.assert_close(joined, torch.cat(alone, 1), atol=1e-2, rtol=0)
+
+
 def test_a_folder_is_identified_by_its_files_wherever_it_lies(tmp_path):
     text_encoder_folder(first := tmp_path / "first")
     before = TextEncoderSource.find(str(first)).identity
@@ -42,7 +54,7 @@ def test_a_folder_is_identified_by_its_files_wherever_it_lies(tmp_path):
     assert TextEncoderSource.find(str(moved)).identity == before
     (moved / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
     assert TextEncoderSource.find(str(moved)).identity != before
-    assert TextEncoderSource.find(str(moved)).load().pooling == "cls"
+    assert TextEncoderSource.find(str(moved)).load().members[0].pooling == "cls"
 
 
 def lose_a_tensor(folder):
