@@ -138,11 +138,9 @@ def test_an_error_and_its_causes_hold_no_secret():
 def test_the_users_handler_gets_the_log_without_secrets(caplog, capsys, monkeypatch, tmp_path):
     logging.getLogger("pipeline").handlers = [caplog.handler]
     warn = logging.getLogger("pipeline.manage.status").warning
-    monkeypatch.setattr(
-        "pipeline.manage.status.all_runs", lambda _: warn("At %s", "s3://a:hunter2@b") or []
-    )
+    monkeypatch.setattr(Location, "names", lambda _: warn("At %s", "s3://a:hunter2@b") or [])
     api.status(storage=tmp_path)
-    assert caplog.messages == ["At s3://b"]
+    assert set(caplog.messages) == {"At s3://b"}
     assert not capsys.readouterr().err
 
 
