@@ -50,10 +50,6 @@ class BackboneSource:
         estimated = record.about.get("value_range") if record else None  # the settings lack it
         return self.spec.preprocessing.with_range(estimated, f"The value range of {self.label}")
 
-    def stored_range(self) -> tuple[float, float] | None:
-        """Returns the value range that it was trained with, if any. Its run must have finished."""
-        return self.preprocessing().value_range
-
     @property
     def architecture(self) -> str:
         """A torchvision ResNet's name, or `timm:NAME`."""

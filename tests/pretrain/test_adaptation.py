@@ -13,6 +13,9 @@ from pipeline.pretrain.sample import CorpusSample
 from pipeline.pretrain.search import recall
 from pipeline.train.corpus import open_corpus
 from pipeline.train.step import TrainStep
+from pipeline.train.world import World
+from tests.support.command import Virtex
+from tests.support.ranks import as_a_rank, run_two_ranks
 from tests.support.small_pretraining import ADAPTED_VIT, small_pretraining
 
 VIT = ADAPTED_VIT | {"model.dropout": 0, "train.device_batch_size": 8}
@@ -71,6 +74,11 @@ def test_augmented_and_recomputed_steps_train_the_same_weights(pretrained, setti
     assert not [name for name in found if name.startswith("backbone.blocks.0")]
 
 
+@pytest.mark.slow
+def test_two_ranks_both_get_the_rows_that_one_process_does(pretrained):
+    run_two_ranks(__name__, pretrained.storage)
+
+
 def domain(separation, named):
     """400 training and 200 validation images of ten classes. Each caption names `named(class)`."""
     torch.manual_seed(0)
@@ -120,3 +128,15 @@ def test_the_lowest_loss_separates_the_classes_of_both_the_captions_and_the_star
 def test_recall_counts_a_tie_as_a_random_order():
     assert recall(torch.eye(40)) == 100 and recall(-torch.eye(40)) == 0
     assert recall(torch.zeros(40, 40)) == 25
+
+
+if __name__ == "__main__":
+    with as_a_rank() as (root, joined):
+        encoded, settings = [], VIT | {"train.device_batch_size": 14}  # an odd number of batches
+        for world in (joined, World(joined.device)):
+            own = small_pretraining(Virtex(root), "adapt", settings, world)
+            own.adapt(own.copy_of_backbone(), CorpusSample.of(own.corpus, own.config), None)
+            encoded.append((own.adaptation.of_sample, own.adaptation.of_anchors))
+        for shared, alone in zip(*encoded, strict=True):
+            assert shared.hidden.equal(alone.hidden) and shared.pooled.equal(alone.pooled)
+            assert shared.samples == alone.samples
