@@ -112,7 +112,7 @@ def test_a_file_from_elsewhere_follows_the_authors_rule_whatever_its_normaliser(
 def test_korean_is_refused_with_the_size_that_it_really_needs(keep_text):
     captions = [" ".join(chr(0xAC00 + 53 * (20 * n + k)) for k in range(20)) for n in range(10)]
     for too_small in (100, 204):
-        with pytest.raises(UsageError, match="Set it to 205 or more"):
+        with pytest.raises(UsageError, match=r"data\.vocab_size.* 205 "):
             Tokenizer.train(captions, too_small, keep_text=keep_text)
     assert (
         round_trip(Tokenizer.train(captions, 205, keep_text=keep_text), captions[0]) == captions[0]

@@ -35,7 +35,7 @@ def test_each_filter_has_its_count_and_none_fails_the_command(shard, tmp_path, k
     assert took == {"caption_length": 2, "image_side": 1, "duplicates": 30}
     assert (result["given"], result["rejected"], len(shard.rejected())) == (37, 33, 33)
     assert shard.captions() == {n: [f"picture {n}"] for n in range(4)}
-    assert "already has a split" in shard(source, *FILTERS, *more).refusal
+    assert "virtex delete dataset d" in shard(source, *FILTERS, *more).refusal
 
 
 def test_an_image_stays_with_the_captions_that_pass(shard, virtex, table):

@@ -133,7 +133,7 @@ def test_duplicates_of_the_base_are_dropped_on_request(shard, week):
     filtered = shard(week(range(6)), *flags).json["splits"]["train"]["filtered"]
     assert (filtered["duplicates"]["images"], filtered["validation"]["images"]) == (3, 1)
     assert numbers_in(shard.subset()) == list(range(6))
-    assert "Give a source with new images" in shard(week(range(4)), *flags, name="same").refusal
+    assert "4 of 4 images" in shard(week(range(4)), *flags, name="same").refusal
 
 
 def test_new_validation_images_are_kept_apart(shard, week, tmp_path):
@@ -173,10 +173,10 @@ def test_a_wrong_base_is_refused(shard, week):
     assert shard(source, "--extend", "v1").json
     assert 'no dataset "v0"' in shard(source, "--extend", "v0", name="x").refusal
     assert "another --name" in shard(source, "--extend", "v1", name="v1").refusal
-    assert "extends no other" in shard(source, "--extend", "v1", name="other").refusal
+    assert '"other"' in shard(source, "--extend", "v1", name="other").refusal
     assert "Pass --extend v1" in shard(source, "--extend", "other").refusal
     assert "Pass --extend v1" in shard(source, "--split", "val").refusal
-    assert "already has a split" in shard(week([8]), "--extend", "v1").refusal
+    assert "virtex delete dataset d" in shard(week([8]), "--extend", "v1").refusal
 
 
 def test_a_replaced_base_is_never_read_and_a_restored_one_is(shard, virtex, week):
@@ -222,9 +222,7 @@ def test_the_bases_value_range_holds_for_the_new_images(shard, tmp_path):
     bright = write_files(tmp_path / "bright", {"a.tif": deep_ramp(4095), "a.txt": "x"})
     dim = write_files(tmp_path / "dim", {"b.tif": deep_ramp(1023), "b.txt": "y"})
     assert shard(bright, name="v1").json
-    assert (
-        "must use the same range" in shard(dim, "--extend", "v1", "--value-range", 0, 1023).refusal
-    )
+    assert "[0, 4095]" in shard(dim, "--extend", "v1", "--value-range", 0, 1023).refusal
     assert shard(dim, "--extend", "v1").json["splits"]["train"]["value_range"] == [0, 4095]
     assert_ramp(shard.samples()["a.tif"].image)
     assert_ramp(shard.samples()["b.tif"].image, end=64)

@@ -92,7 +92,7 @@ def test_the_shares_are_part_of_a_runs_identity(two):
     assert identity("own") == identity("own:2") != identity("own:3,web:1")
     with pytest.raises(UsageError, match='Did you mean "web"'):
         identity("own:3,wep:1")
-    with pytest.raises(UsageError, match="give each a weight"):
+    with pytest.raises(UsageError, match="--data coco:3,web:1"):
         identity("own,web")
 
 

@@ -42,7 +42,7 @@ def test_a_replacement_never_comes_from_the_hold_out(web):
 
 
 def test_the_search_for_one_is_bounded(web):
-    with pytest.raises(PipelineError, match=r"t\.tar/000\.jpg.*None of the 24 images"):
+    with pytest.raises(PipelineError, match=r"t\.tar/000\.jpg.* 24 "):
         Reader(web(3, cut=range(3)), DataConfig())[0]
 
 

@@ -156,7 +156,7 @@ def test_lone_files_become_splits_and_a_split_never_changes(shard, coco, tmp_pat
     assert "--images" in shard(file).refusal
     assert list(shard(file, "--images", coco / "train2017").json["splits"]) == ["train"]
     val = coco / "annotations/captions_val2017.json"
-    assert "already has a split" in shard(val).refusal
+    assert "virtex delete dataset d" in shard(val).refusal
     assert list(shard(val, "--split", "val").json["splits"]) == ["train", "val"]
 
 

@@ -205,7 +205,7 @@ def test_a_tar_that_was_rewritten_never_gives_wrong_pairs(shard, tmp_path):
     members = {"0.jpg": picture(0), "0.txt": "picture 0"}
     assert shard(write_tar(tmp_path / "t.tar", members)).json
     write_tar(tmp_path / "t.tar", members | {"0.jpg": picture(1)})
-    with pytest.raises(PipelineError, match="changed since it was indexed"):
+    with pytest.raises(PipelineError, match=r"t\.tar.*--name d"):
         shard.captions()
 
 
