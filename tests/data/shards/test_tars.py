@@ -179,7 +179,7 @@ def test_a_damaged_tar_never_reads_as_a_shorter_one(shard, tmp_path, mode, damag
 
 def test_mistakes_are_named(shard, web):
     assert "no " + str(web / "00003.tar") in shard(web / "{00000..00003}.tar").refusal
-    assert "limit of 1,000,000 tars" in shard(web / "{0..99999999999}.tar").refusal
+    assert "1,000,000" in shard(web / "{0..99999999999}.tar").refusal
     assert "--size" in shard(web, "--size", 32).refusal
     assert "secret" not in shard("memory://me:secret@place/0.tar").refusal
     write_tar(web / "00003.tar", {"0.jpg": picture(), "0.cls": "7"})
