@@ -49,8 +49,9 @@ from pipeline.model.objectives.bicaptioning import ForwardCaptioning
 from pipeline.pretrain import probes
 from pipeline.pretrain.comparison import Baseline
 from pipeline.pretrain.sample import CorpusSample
-from pipeline.pretrain.validation import Validation, previews
+from pipeline.pretrain.validation import Validation
 from pipeline.pretrain.vocabulary import train_tokenizer
+from pipeline.pretrain.worker import previews
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
 from pipeline.runs.run import Run

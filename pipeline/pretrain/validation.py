@@ -1,8 +1,6 @@
-"""What pretraining does with its validation images: it scores them, and captions a few."""
+"""Pretraining's validation: the loss, and whether a caption picks its own image out of ten."""
 
-import logging
 import math
-from contextlib import suppress
 from functools import partial
 
 import torch
@@ -13,18 +11,12 @@ from pipeline.data.order import share
 from pipeline.data.seeds import generator
 from pipeline.data.shards.read import Reader
 from pipeline.data.tokenizer import Tokenizer
-from pipeline.inference.attention import attention_picture
-from pipeline.inference.captioner import Captioner, DivergedError, Search
 from pipeline.inference.map_images import map_images, stack_pixels
 from pipeline.model.backbone_settings import configured_preprocessing
 from pipeline.model.objectives.base import Example, Objective
-from pipeline.model.objectives.bicaptioning import Bicaptioning
-from pipeline.runs.run import Run
 from pipeline.train.loader import Batch, load_batches
-from pipeline.train.task import Evaluation, Metrics
+from pipeline.train.task import Metrics
 from pipeline.train.world import World
-
-log = logging.getLogger(__name__)
 
 CHUNK = 64
 """A caption's wrong images are the next ones in its chunk, whatever the workers or the batch."""
@@ -106,49 +98,3 @@ def right_picks(scores: Tensor) -> Tensor:
     """
     best = scores == scores.amax(0)
     return (best[0] / best.sum(0).clamp_min(1)).sum()
-
-
-def previews(
-    model: Objective,
-    tokenizer: Tokenizer,
-    val: Reader,
-    config: Config,
-    run: Run,
-    world: World,
-) -> list[Evaluation]:
-    """Returns the evaluation that stores the previews; none if the model cannot caption.
-
-    It uses the same images each time and nothing random, so it does not change training.
-    """
-    count = min(config.caption.previews, len(val.subset))
-    if not count or not isinstance(model, Bicaptioning):
-        return []
-    captioner, search = Captioner(model, tokenizer), Search(config.caption.beam)
-
-    def files() -> dict[str, bytes]:
-        samples = [val[position] for position in range(count)]
-        crops = [configured_preprocessing(config).centre_crop(each.image) for each in samples]
-        captions = captioner.caption(stack_pixels(crops)["pixels"], search, attention=True)
-        pictures, paragraphs = {}, []
-        for n, (sample, crop, caption) in enumerate(zip(samples, crops, captions, strict=True), 1):
-            pictures[f"attention-{n}.png"] = attention_picture(crop, caption.words)
-            tiles = "  ".join(f"#{k} {word.text}" for k, word in enumerate(caption.words, 1))
-            paragraphs.append(
-                f"{n}. {sample.source}\nmodel: {caption.text}\nreference: {sample.captions[0]}\n"
-                f"tiles: {tiles}\n"
-            )
-        return pictures | {"captions.txt": "\n".join(paragraphs).encode(errors="replace")}
-
-    def preview(step: int) -> Metrics:
-        made = {}
-        with suppress(DivergedError):  # whether the run goes on is for the loop to decide
-            made = files() if world.is_rank_zero else {}
-        for name, content in made.items():
-            try:
-                (run.pictures / f"step-{step:07d}-{name}").write_bytes(content)
-            except Exception as error:  # each storage has its own types; none is worth the run
-                log.warning("The previews of step %d could not be stored: %s", step, error)
-                break
-        return world.broadcast({})
-
-    return [Evaluation(preview, config.train.eval_every)]

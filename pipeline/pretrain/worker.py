@@ -1,5 +1,7 @@
 """What each worker of a pretraining run does: it builds the model, trains it and stores it."""
 
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,22 +10,30 @@ from torch import Tensor
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles
 from pipeline.data.shards.batches import Corpus
+from pipeline.data.shards.read import Reader
 from pipeline.data.tokenizer import Tokenizer
+from pipeline.inference.attention import attention_picture
+from pipeline.inference.captioner import Captioner, DivergedError, Search
+from pipeline.inference.map_images import stack_pixels
+from pipeline.model.backbone_settings import configured_preprocessing
 from pipeline.model.formats.native import save_backbone, save_model
+from pipeline.model.objectives.base import Objective
+from pipeline.model.objectives.bicaptioning import Bicaptioning
 from pipeline.pretrain.comparison import Baseline
 from pipeline.pretrain.probes import LabelledProbe, ProbeData
 from pipeline.pretrain.sample import CorpusSample
 from pipeline.pretrain.search import store_search_head
 from pipeline.pretrain.task import Pretraining
-from pipeline.pretrain.validation import previews
 from pipeline.pretrain.warm_start import StartingWeights
 from pipeline.runs.run import Run
 from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.device import choose_precision, cudnn_benchmark
 from pipeline.train.loop import train
 from pipeline.train.state import TrainState, load_best
-from pipeline.train.task import Metrics, Outcome
+from pipeline.train.task import Evaluation, Metrics, Outcome
 from pipeline.train.world import World
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -141,3 +151,49 @@ class Worker:
         if not stores_last and is_writer:
             save_model(self.model, self.config.model, self.run.model)
         return state.step if stores_last else state.selection.best_step or state.step
+
+
+def previews(
+    model: Objective,
+    tokenizer: Tokenizer,
+    val: Reader,
+    config: Config,
+    run: Run,
+    world: World,
+) -> list[Evaluation]:
+    """Returns the evaluation that stores the previews; none if the model cannot caption.
+
+    It uses the same images each time and nothing random, so it does not change training.
+    """
+    count = min(config.caption.previews, len(val.subset))
+    if not count or not isinstance(model, Bicaptioning):
+        return []
+    captioner, search = Captioner(model, tokenizer), Search(config.caption.beam)
+
+    def files() -> dict[str, bytes]:
+        samples = [val[position] for position in range(count)]
+        crops = [configured_preprocessing(config).centre_crop(each.image) for each in samples]
+        captions = captioner.caption(stack_pixels(crops)["pixels"], search, attention=True)
+        pictures, paragraphs = {}, []
+        for n, (sample, crop, caption) in enumerate(zip(samples, crops, captions, strict=True), 1):
+            pictures[f"attention-{n}.png"] = attention_picture(crop, caption.words)
+            tiles = "  ".join(f"#{k} {word.text}" for k, word in enumerate(caption.words, 1))
+            paragraphs.append(
+                f"{n}. {sample.source}\nmodel: {caption.text}\nreference: {sample.captions[0]}\n"
+                f"tiles: {tiles}\n"
+            )
+        return pictures | {"captions.txt": "\n".join(paragraphs).encode(errors="replace")}
+
+    def preview(step: int) -> Metrics:
+        made = {}
+        with suppress(DivergedError):  # whether the run goes on is for the loop to decide
+            made = files() if world.is_rank_zero else {}
+        for name, content in made.items():
+            try:
+                (run.pictures / f"step-{step:07d}-{name}").write_bytes(content)
+            except Exception as error:  # each storage has its own types; none is worth the run
+                log.warning("The previews of step %d could not be stored: %s", step, error)
+                break
+        return world.broadcast({})
+
+    return [Evaluation(preview, config.train.eval_every)]

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.data.sources import sidecars
+from pipeline.data.sources import caption_folders
 from pipeline.data.tokenizer import Tokenizer, normalise
 from pipeline.pretrain.vocabulary import is_respelled
 from tests.support.sources import picture, write_files
@@ -71,7 +71,7 @@ def test_the_setting_keeps_text_and_a_run_without_it_warns(virtex, shard, tmp_pa
 @pytest.fixture
 def shard_invisible(shard, tmp_path, monkeypatch):
     """Shards as the first release did, which stored invisible captions."""
-    monkeypatch.setattr(sidecars, "has_visible_text", normalise)
+    monkeypatch.setattr(caption_folders, "has_visible_text", normalise)
     return lambda captions: shard_captions(shard, tmp_path / "photos", captions)
 
 
