@@ -83,9 +83,6 @@ class Boxes:
     """VOC: the annotated size. It is often wrong, so it is used only to detect a rotation."""
     frame: Frame = "stored"
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        return "NO_BOXES" if self is NO_BOXES else (Boxes, _box_fields(self))
-
 
 NO_BOXES = Boxes()
 
@@ -111,7 +108,8 @@ class Sample:
     """Reads an image that is not a file of its own."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # sharding pickles each row, and the default is slow
-        return Sample, _sample_fields(self)
+        fields = _sample_fields(self)
+        return Sample, fields[:5] if fields[5:] == (NO_BOXES, "", "", None) else fields
 
     def __str__(self) -> str:
         return self.path
@@ -156,7 +154,6 @@ class Sample:
         }
 
 
-_box_fields = attrgetter(*Boxes.__slots__)
 _sample_fields = attrgetter(*Sample.__slots__)
 
 

@@ -79,6 +79,7 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
     image, text = layout.image, layout.texts[0]
     names, split_name = layout.header, "" if split is None else layout.header[split]
     header = Header(layout.delimiter, names[image], names[text], split_name, image < text)
+    label = file.name
     for number, cells in _records(file, layout):
         if not "".join(cells).strip() or cells == layout.header:  # joined files repeat the header
             continue
@@ -88,7 +89,7 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
         cells += [""] * (width - len(cells))
         texts = [_parse_cell(cells[position]) for position in layout.texts]
         own_split = None if split is None else cells[split]
-        yield Row(f"{file.name} line {number}", cells[image], texts, flaw, header, own_split)
+        yield Row(f"{label} line {number}", cells[image], texts, flaw, header, own_split)
 
 
 def _find_layout(file: Location, columns: Columns) -> _Layout | int:
@@ -207,8 +208,9 @@ def _parse_cell(cell: str) -> object:
 
 def _flickr_rows(file: Location, first_line: int) -> Iterator[Row]:
     """Yields the rows of a file in Flickr's format, where quotes are part of the caption."""
+    label = file.name
     for number, line in enumerate(text_lines(file), 1):
         if number >= first_line and line.strip():
             match = _FLICKR_LINE.fullmatch(line.rstrip("\t\r\n"))
             name, caption = match.groups() if match else (None, None)
-            yield Row(f"{file.name} line {number}", name, [caption])
+            yield Row(f"{label} line {number}", name, [caption])

@@ -36,8 +36,9 @@ def parquet_rows(file: Location, columns: Columns) -> Iterator[Row]:
     """Yields the rows of a Parquet file of image names, reading only the needed columns."""
     with access_errors(file, "read"), _opened(file) as table:
         fields = Fields.find(table.schema_arrow.names, columns, str(file), "parquet")
+        label = file.name
         for number, record in enumerate(_records(table, fields.used, ROWS_AT_ONCE), 1):
-            yield fields.row(f"{file.name} row {number}", record)
+            yield fields.row(f"{label} row {number}", record)
 
 
 @dataclass(frozen=True)
