@@ -52,8 +52,6 @@ def pytest_collection_modifyitems(items):
     """Side by side, one process gets all tests with servers, and a file's others stay together."""
     for item in items:
         group = "servers" if item.get_closest_marker("cluster") else item.path.stem
-        if "release" in item.fixturenames:  # or each process would run the past releases
-            group = "releases"
         item.add_marker(pytest.mark.xdist_group(group))
 
 
