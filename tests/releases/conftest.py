@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.releases.write_store import ROOT
 from tests.support.command import Virtex
 
 ARCHIVES = Path(__file__).parent
@@ -41,8 +42,11 @@ def release(request, tmp_path, monkeypatch, untracked):
         archive.extractall(root, filter="data")
     monkeypatch.chdir(root)
     monkeypatch.setenv("VIRTEX_CACHE", str(tmp_path / "cache"))
-    recorded = (root / "recorded.json").read_text().replace("/tmp/virtex-release", str(root))
-    release = Release(request.param, root, Virtex(root / "store"), **json.loads(recorded))
+    for pattern in ("recorded.json", "store/runs/*/*.json", "store/runs/*/config.yaml"):
+        for file in root.glob(pattern):  # they say where the runs' inputs are
+            file.write_text(file.read_text().replace(str(ROOT), str(root)))
+    recorded = json.loads((root / "recorded.json").read_text())
+    release = Release(request.param, root, Virtex(root / "store"), **recorded)
     assert release.repeat("tars").json  # the tars have moved, and this is the manual's remedy
     return release
 

@@ -28,7 +28,7 @@ from tests.support.sources import (
 from tests.support.timm_models import timm_folder
 
 ROOT = Path("/tmp/virtex-release")
-"""Stored files name it, so tests see a storage that has moved."""
+"""Where the storage is written. Some stored files name it."""
 
 _PROGRAM = """
 import json, sys, torch, pipeline, pipeline.cli
@@ -59,6 +59,13 @@ SMALL = "--recipe", "smoke", "train.steps=2", "data.image_size=32", "train.keep_
 TINY = "pretrain", *SMALL, "caption.previews=0", "model.objective=forward"
 INTERRUPTED = *TINY, "--data", "plain", "--name", "interrupted", "train.steps=30"
 WORDS = "model.objective=token_classification"  # the smallest head
+
+
+def check_out(commit, code):
+    code.mkdir(parents=True)
+    source = subprocess.check_output(["git", "-C", REPOSITORY, "archive", commit])
+    subprocess.run(["tar", "-x", "-C", code], input=source, check=True)
+    return code
 
 
 def write_inputs():
@@ -156,9 +163,7 @@ def pack(commit):
 
 
 def main(commit):
-    (code := ROOT / "code").mkdir(parents=True)
-    source = subprocess.check_output(["git", "-C", REPOSITORY, "archive", commit])
-    subprocess.run(["tar", "-x", "-C", code], input=source, check=True)
+    code = check_out(commit, ROOT / "code")
     write_inputs()
     stores, answers = commands_of(commit)
     results = results_of(code, stores | answers)

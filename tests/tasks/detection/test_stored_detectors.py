@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,8 @@ from pipeline.runs.run import Run
 from pipeline.tasks.base import open_task
 from pipeline.tasks.detection import predictor
 from pipeline.tasks.detection.task import load_predictor
-from tests.releases.conftest import Release, check_out
-from tests.support.command import Virtex
+from tests.releases.write_store import check_out
+from tests.support.command import Started, Virtex
 from tests.support.ranks import as_a_rank, run_two_ranks
 from tests.support.sources import write_files
 from tests.support.timm_models import timm_folder
@@ -197,9 +198,9 @@ def test_runs_of_the_first_release_predict_what_they_scored(virtex, coco, voc, s
         ("transfer", "coco", "--data", coco, *common, "train.steps=30"),
         ("transfer", "voc-det", "--data", voc, *common),
     ]
-    (tmp_path / "code").mkdir()
-    release = Release(check_out("f84167c", tmp_path / "code"), virtex.storage, {}, {})
-    results = list(map(json.loads, release.start(*commands).finish().out.splitlines()))
+    release = [sys.executable, "-P", "-m", "pipeline.cli"]
+    env = {"PYTHONPATH": check_out("f84167c", tmp_path / "code"), "VIRTEX_STORAGE": virtex.storage}
+    results = [Started([*release, *map(str, each)], env).finish().json for each in commands]
     masks, boxes = (Run(Location.parse(virtex.storage), each["name"]) for each in results)
     assert not masks.model.is_file()
     again = rescored(masks, coco / "annotations/instances_val2017.json", coco / "val2017", "bbox")
