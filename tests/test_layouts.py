@@ -140,10 +140,10 @@ def test_transfer_tasks_and_the_probe(data, virtex):
     val = ROWS[ROWS.split == "val"]
     for task in ("few-shot", "linear", "finetune", "imagenet", "inaturalist"):
         steps = () if task == "few-shot" else ("train.steps=1",)
-        given = "--backbone", "random", "--data", data, "--name", task
+        given = "--backbone", "random", "--data", data, "--name", f"on-{task}"
         result = virtex("transfer", task, *SMALL, *steps, *given).json
         assert (result["train_images"], result["eval_images"]) == (10, 4)
-        with (virtex.storage / "runs" / task / "validation.csv").open() as file:
+        with (virtex.storage / f"runs/on-{task}/validation.csv").open() as file:
             scored = {Path(row["image"]).name: row["label"] for row in csv.DictReader(file)}
         assert scored == dict(zip(val.file, val.label, strict=True))
     probed = virtex("pretrain", *SMALL, "train.steps=1", "caption.previews=0", f"probe.data={data}")
