@@ -83,6 +83,26 @@ def test_only_several_workers_or_an_address_start_ray(
     assert (placement.local, placement.gpu) == (is_local, gpus > 0)
 
 
+def test_the_settings_that_keep_ray_offline_are_made_before_it_is_imported(virtex, tmp_path):
+    stand_in = """
+import os, pathlib
+config = pathlib.Path.home() / "ray_bootstrap_config.yaml"
+names = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED", "RAY_AUTH_MODE"
+print("Seen:", config.is_file(), *map(os.environ.get, names), flush=True)
+raise KeyboardInterrupt
+"""
+    write_files(tmp_path / "libraries", {"ray.py": stand_in})
+    virtex.env = {
+        "PYTHONPATH": str(tmp_path / "libraries"),
+        "HOME": str(tmp_path),
+        "RAY_ADDRESS": "local",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+        "RAY_USAGE_STATS_ENABLED": "1",
+    }
+    finished = virtex.start("sweep", "depth", "--recipe", "smoke", "study.tasks=[]").finish()
+    assert "Seen: True 0 0 token" in finished.err
+
+
 @pytest.mark.parametrize("address", ["", "127.0.0.1:1"])
 def test_sharding_a_few_images_imports_neither_ray_nor_torch(shard, tmp_path, address):
     code = """
