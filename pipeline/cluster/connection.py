@@ -163,7 +163,7 @@ def _start_local_ray() -> None:
     home, scratch = Path.home(), Path(tempfile.mkdtemp(prefix="virtex-ray-"))
     _at_end(shutil.rmtree, scratch, True)
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    _provide_token(home, scratch)
+    _provide_token(home / ".ray" / "auth_token")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
@@ -186,17 +186,19 @@ def _start_local_ray() -> None:
     _watch_connected_head()
 
 
-def _provide_token(home: Path, scratch: Path) -> None:
+def _provide_token(usual_file: Path) -> None:
     """Lets a new Ray and its workers, which have different home folders, find the same token.
 
-    Ray keeps the first token that a process reads. A process of the user's may connect to another
-    Ray later, so it gets the token in ~/.ray that Ray would take itself.
+    Ray keeps the first token that a process reads. A process of the user's may start another Ray
+    later, so it gets the token of the file that Ray would then read.
     """
     if not process.owns_process():
-        with suppress(OSError):
-            (home / ".ray").mkdir(exist_ok=True)
-        if os.access(home / ".ray", os.W_OK):
-            (scratch / ".ray").symlink_to(home / ".ray")
+        with suppress(OSError):  # the file exists, or the home folder is read-only
+            usual_file.parent.mkdir(mode=0o700, exist_ok=True)
+            usual_file.touch(mode=0o600, exist_ok=False)
+            usual_file.write_text(_TOKEN)
+        if usual_file.is_file():
+            os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(usual_file))
             return
     if "ray" not in sys.modules:  # or else the driver has read its mode already
         os.environ.setdefault("RAY_AUTH_MODE", "token")  # older versions have it off

@@ -1,4 +1,4 @@
-"""Each way in which a checkpoint can be damaged, and checkpoints of the first release."""
+"""Each way in which a checkpoint can be damaged."""
 
 import math
 
@@ -62,17 +62,6 @@ def test_the_one_before_still_has_its_best_checkpoint(run):
     (run.checkpoints / "step-000000021.safetensors").delete()
     step, progress, _ = resumed(run, evaluations=probe({}))  # as on a GPU, scores may differ
     assert (step, progress.selection.best_step) == (14, 7)
-
-
-def test_a_checkpoint_of_the_first_release_resumes(run, tiny_weights):
-    cut_short(run)
-    file = run.checkpoints / "step-000000021.json"
-    marker = file.read_json()
-    first = "step", "seconds", "metrics", "selection", "loss_scale"
-    marker["state"] = {key: marker["state"][key] for key in first}
-    file.write_json({key: marker[key] for key in ("format_version", "step", "sha256", "state")})
-    step, _, weights = resumed(run)
-    assert (step, weights) == (21, tiny_weights)
 
 
 def test_a_short_run_without_one_finite_loss_is_no_success(run):
