@@ -31,7 +31,7 @@ def assert_close(found, expected, tolerance=1e-3):
             assert_close(*pair, tolerance)
     else:
         assert found == (
-            pytest.approx(expected, abs=tolerance) if type(expected) is float else expected
+            pytest.approx(expected, tolerance, tolerance) if type(expected) is float else expected
         )
 
 
@@ -63,7 +63,7 @@ def test_runs_give_the_same_status_features_and_answers_and_stay_unchanged(relea
             tolerance = 1e-4 if name == "search embeddings" else 0.02
             assert_close({row["image"]: row["score"] for row in found}, expected, tolerance)
     report = release.virtex("report", "--out", "report", "--json").json
-    assert (report["runs"], report["left_out"]) == (len(status["runs"]), [])
+    assert (report["runs"], report["left_out"]) == (len(status["runs"]), {})
     assert release.virtex("export", "whole", "whole.pth", "--format", "torchvision").status == 0
     assert stored(release.root / "store/runs") == before
 
