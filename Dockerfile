@@ -72,15 +72,12 @@ RUN pip install /wheels/*.whl \
 FROM torch-${TORCH} AS dependencies
 COPY docker/libstdcxx.pth /opt/virtex/lib/python3.12/site-packages/
 COPY pyproject.toml /tmp/
-# lvis asks for the OpenCV that needs a display's libraries, and works as well with the other.
 RUN python -c "import tomllib; p = tomllib.load(open('/tmp/pyproject.toml', 'rb'))['project']; \
 extras = p['optional-dependencies']; \
 wanted = 'detection onnx server gcs azure sftp'.split(); \
 print(*p['dependencies'], *(each for name in wanted for each in extras[name]), sep='\n')" \
       >/tmp/requirements.txt \
  && pip install --quiet --requirement /tmp/requirements.txt \
- && pip uninstall --quiet --yes opencv-python \
- && pip install --quiet opencv-python-headless \
  && python -c 'import pyarrow, torch, sqlite3' && python -c 'import onnxruntime, torch, sqlite3'
 # Ray starts many processes. Some packages carry files that are not meant to compile.
 RUN python -m compileall -qq -j 0 /opt/virtex/lib || true

@@ -6,7 +6,7 @@ channels:
 dependencies:
   - python=3.12
   - detectron2=0.6=*cpu*
-  - pytorch=*=*cpu*
+  - pytorch=2.10.*=*cpu*
   - torchvision
   - setuptools<82 # detectron2 imports pkg_resources
   - pip

@@ -1,12 +1,11 @@
-import os
 import re
 import shutil
 import sys
-import traceback
+import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
 from docs import api_page, commands_page, config_page
 from pipeline import api
@@ -14,6 +13,7 @@ from pipeline.recipes.keys import DEFAULTS
 from pipeline.recipes.sweeps import read_sweep
 from tests.support.command import REPOSITORY, Started
 from tests.support.pages import blocks, first_block
+from tests.support.sources import noise_classes
 
 pytestmark = pytest.mark.usefixtures("untracked")
 
@@ -46,19 +46,35 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_traced_path_to_backward_is_the_real_call_stack(virtex, monkeypatch):
-    stacks, backward = [], torch.Tensor.backward
+def test_the_traced_paths_are_the_calls_that_are_made(virtex, tmp_path):
+    images = noise_classes(tmp_path / "classes", 0)
+    rows = (f"{file},a picture\n" for file in images.glob("train/*/*"))
+    (tmp_path / "captions.csv").write_text("image,caption\n" + "".join(rows))
+    small = "--recipe", "smoke", "data.image_size=32", "data.loader_workers=0"
+    scored = "--backbone", "random", "--data", images, "--name", "classifier"
+    assert virtex("transfer", "few-shot", *small, *scored).status == 0
+    commands = [
+        ("pretrain", *small, "train.steps=1", f"datasets.captions={tmp_path / 'captions.csv'}"),
+        ("predict", "classifier", images / "val/red/6.bmp"),
+    ]
+    tables = (REPOSITORY / "docs/architecture.md").read_text().split("\n## From ")[1:]
+    for command, table in zip(commands, tables, strict=True):
+        traced = re.findall(r"^\| `(pipeline/\S+)` \| `(\w+)`", table, re.MULTILINE)
+        calls = calls_during(partial(virtex, *command))
+        assert len(traced) == 10 and [each for each in calls if each in traced] == traced
 
-    def recording(*arguments):
-        stacks.append(traceback.extract_stack())
-        backward(*arguments)
 
-    monkeypatch.setattr(torch.Tensor, "backward", recording)
-    assert virtex("pretrain", "--recipe", "smoke", "--local", "train.steps=1").status == 0
-    page = (REPOSITORY / "docs/architecture.md").read_text()
-    traced = re.findall(r"^\| `(pipeline/\S+)` \| `(\w+)`", page, re.MULTILINE)
-    frames = [(os.path.relpath(frame.filename, REPOSITORY), frame.name) for frame in stacks[0]]
-    assert len(traced) <= 6 and list(dict.fromkeys(f for f in frames if f in traced)) == traced
+def calls_during(function):
+    """Returns the file and the name of each function that runs, in the order of first calls."""
+    codes = {}
+    for install in (threading.setprofile, sys.setprofile):
+        install(lambda frame, *_: codes.setdefault(frame.f_code))
+    try:
+        function()
+    finally:
+        threading.setprofile(None), sys.setprofile(None)
+    names = ((each.co_filename.removeprefix(f"{REPOSITORY}/"), each.co_name) for each in codes)
+    return list(dict.fromkeys(names))
 
 
 def test_the_example_task_needs_one_table_entry_and_one_module(tmp_path, scenes):
