@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from PIL import Image, TiffImagePlugin, features
 
-from pipeline.data.images import deep_images
+from pipeline.data.images import deep_images, dicom
 from pipeline.data.images.deep_images import DeepImage
 from pipeline.data.images.metadata import orientation_of, remove_metadata, turn_upright
 from pipeline.data.images.value_range import (
@@ -22,15 +23,18 @@ from pipeline.data.images.value_range import (
     is_flattened,
     value_span,
 )
+from pipeline.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 1_000_000_000
+SIGNATURE_BYTES = 132
 
-# Pillow would hand some other formats to outside programs.
+# The usual formats, which a shard stores unchanged.
 _EXTENSIONS = {
     "JPEG": "jpg",
+    "MPO": "jpg",  # a camera's JPEG with several frames
     "PNG": "png",
     "WEBP": "webp",
     "GIF": "gif",
@@ -39,20 +43,25 @@ _EXTENSIONS = {
     "PPM": "ppm",
     "AVIF": "avif",
 }
-IMAGE_SUFFIXES = (
-    *(f".{ending}" for ending in _EXTENSIONS.values()),
-    ".jpeg",
-    ".jfif",
-    ".tif",
-    ".pgm",
+_RARE_ENDINGS = (
+    "apng blp bw cur dcx dds dib fit fits flc fli ftc ftu gbr icb icns ico im j2c j2k jp2 jpc jpe "
+    "jpf jpx mpo msp pbm pcx pfm pnm psd pxr qoi ras rgb rgba sgi tga vda vst xbm xpm"
 )
+IMAGE_SUFFIXES = tuple(
+    f".{ending}"
+    for ending in (
+        *_EXTENSIONS.values(),
+        *("jpeg", "jfif", "tif", "pgm", "dcm", "dicom", "dic", "ima"),
+        *_RARE_ENDINGS.split(),
+    )
+)
+# Pillow only identifies these, or may hand them to an outside program.
+_NOT_DECODED_BY_PILLOW = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
 _UNREAD_FORMATS = {
     "HEIC": rb".{4}ftyphe[iv]",
     "JPEG XL": rb"\xff\x0a|.{4}JXL ",
-    "JPEG 2000": rb"\xff\x4f\xff\x51|.{4}jP  ",
-    "DICOM": rb".{128}DICM",
-    "FITS": rb"SIMPLE  =",
     "OpenEXR": rb"v/1\x01",
+    "PostScript": rb"%!PS",
 }
 
 
@@ -84,6 +93,13 @@ def as_rgb(image: Image.Image, value_range: ValueRange | None = None) -> Image.I
 def dimensions(content: bytes) -> tuple[int, int]:
     """Returns an image's width and height, reading only its header."""
     return _open(content).size
+
+
+def has_image_signature(start: bytes) -> bool:
+    """True if a file's first `SIGNATURE_BYTES` are those of an image format that is read."""
+    return bool(dicom.SIGNATURE.match(start)) or any(
+        Image.OPEN[name][1] for name in _possible_formats(start)
+    )
 
 
 def is_upright(content: bytes) -> bool:
@@ -121,20 +137,27 @@ def encode_for_shard(content: bytes, short_side: int | None) -> tuple[bytes, str
     """Returns the bytes to store in a shard and the extension of their real format.
 
     The image is decoded as a check, and shrunk if its short side exceeds `short_side`. An image of
-    more than 8 bits keeps its values, so that the range can be chosen later.
+    more than 8 bits keeps its values, so that the range can be chosen later. Of a rare format only
+    the pixels are stored, without loss. That leaves a DICOM file's patient data behind.
     """
     file = _open(content)
     pixels, orientation = file.load()
-    if short_side is None or min(file.size) <= short_side:
-        # A camera's JPEG with several frames reports itself as MPO.
-        return content, _EXTENSIONS.get(file.format, "jpg")
+    size = file.size
+    if short_side and min(size) > short_side:
+        size = _with_short_side(size, short_side)
+    elif file.format in _EXTENSIONS:
+        return content, _EXTENSIONS[file.format]
     if isinstance(pixels, DeepImage):
-        shrunk = pixels.resize(_with_short_side(pixels.samples.shape[1::-1], short_side))
-        return replace(shrunk, orientation=orientation).to_tiff(), "tiff"
-    image, smaller = _to_rgb(pixels, orientation, None), io.BytesIO()
-    image = image.resize(_with_short_side(image.size, short_side), Image.Resampling.BICUBIC)
-    image.save(smaller, "JPEG", quality=95)
-    return smaller.getvalue(), "jpg"
+        if size != file.size:
+            pixels = pixels.resize(_with_short_side(pixels.samples.shape[1::-1], min(size)))
+        return replace(pixels, orientation=orientation).to_tiff(), "tiff"
+    image, stored = _to_rgb(pixels, orientation, None), io.BytesIO()
+    if size == file.size:
+        image.save(stored, "PNG")
+        return stored.getvalue(), "png"
+    image = image.resize(_with_short_side(image.size, min(size)), Image.Resampling.BICUBIC)
+    image.save(stored, "JPEG", quality=95)
+    return stored.getvalue(), "jpg"
 
 
 def _with_short_side(size: tuple[int, ...], short_side: int) -> tuple[int, int]:
@@ -182,13 +205,15 @@ class _ImageFile:
     size: tuple[int, int]
     deep: bool
     header: Image.Image | None = None
-    """None for a TIFF that Pillow cannot open."""
+    """None for DICOM, and for a TIFF that Pillow cannot open."""
     orientation: int | None = None
     """Set if the metadata had to be removed from `content`."""
 
     def load(self) -> tuple[Image.Image | DeepImage, int]:
         """Returns the decoded pixels, and the orientation that is still to be applied."""
         with _decoding_errors():
+            if self.format == "DICOM":
+                return dicom.read_dicom(self.content), 1
             if self.header and not self.deep:
                 try:
                     self.header.load()
@@ -214,17 +239,24 @@ class _ImageFile:
 def _open(content: bytes) -> _ImageFile:
     """Opens an image without decoding it, and checks its format and number of pixels."""
     with _decoding_errors():
-        try:
-            file = _open_with_pillow(content)
-        except Image.DecompressionBombError:
-            raise
-        except Exception:
-            if content.startswith(tuple(TiffImagePlugin.PREFIXES)):
-                file = _ImageFile(content, "TIFF", deep_images.tiff_size(content), deep=True)
-            else:
-                file = _open_without_metadata(content)
+        if dicom.SIGNATURE.match(content):  # first, as its preamble may be a TIFF's header
+            file = _ImageFile(content, "DICOM", dicom.dicom_size(content), deep=True)
+        else:
+            file = _open_despite_metadata(content)
     _require_pixel_limit(file.size)
     return file
+
+
+def _open_despite_metadata(content: bytes) -> _ImageFile:
+    """Reads a file's header with Pillow or, if that fails, with tifffile or without metadata."""
+    try:
+        return _open_with_pillow(content)
+    except Image.DecompressionBombError:
+        raise
+    except Exception:
+        if content.startswith(tuple(TiffImagePlugin.PREFIXES)):
+            return _ImageFile(content, "TIFF", deep_images.tiff_size(content), deep=True)
+        return _open_without_metadata(content)
 
 
 def _open_with_pillow(content: bytes) -> _ImageFile:
@@ -251,7 +283,7 @@ def _decoding_errors() -> Iterator[None]:
     """Turns a decoder's failure inside the block into a BadImageError."""
     try:
         yield
-    except (BadImageError, ImportError):
+    except (BadImageError, ImportError, UsageError):
         raise
     except Image.DecompressionBombError as error:
         raise BadImageError(f"it is past the limit of {MAX_PIXELS:,} pixels") from error
@@ -265,15 +297,9 @@ def _read_header(content: bytes) -> Image.Image:
     Pillow's own check would warn or raise before ours, and its limit is a global of the process,
     which belongs to the program that imports us.
     """
-    Image.init()
-    if content[4:8] == b"ftyp" and "avif" not in features.get_supported_modules():
-        import pillow_avif  # noqa: F401  # conda-forge builds Pillow without AVIF
-
-    reason = f"not an image of a known type ({', '.join(_EXTENSIONS)})"
-    for name in filter(Image.OPEN.__contains__, _EXTENSIONS):
-        open_format, accepts = Image.OPEN[name]
-        if accepts and accepts(content[:16]) is not True:
-            continue
+    reason = "not an image of a known type"
+    for name in _possible_formats(content):
+        open_format, has_signature = Image.OPEN[name]
         try:
             if name != "GIF":
                 return open_format(io.BytesIO(content), "")
@@ -281,8 +307,26 @@ def _read_header(content: bytes) -> Image.Image:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 return open_format(io.BytesIO(content), "")
         except (SyntaxError, IndexError, TypeError, struct.error) as error:
-            reason = f"it starts like a {name} file, but cannot be read as one: {error}"
+            if has_signature:
+                reason = f"it starts like a {name} file, but cannot be read as one: {error}"
+        except Exception:
+            if has_signature:
+                raise
     for name, signature in _UNREAD_FORMATS.items():
         if re.match(signature, content, re.DOTALL):
             reason = f"it is a {name} file, which is not read. Convert it to PNG or TIFF"
     raise BadImageError(reason)
+
+
+def _possible_formats(content: bytes) -> Iterator[str]:
+    """Yields Pillow's formats whose signature a file has, and those that have none."""
+    Image.init()
+    if content[4:8] == b"ftyp" and "avif" not in features.get_supported_modules():
+        import pillow_avif  # noqa: F401  # conda-forge builds Pillow without AVIF
+
+    for name in chain(_EXTENSIONS, (each for each in Image.ID if each not in _EXTENSIONS)):
+        if name in Image.OPEN and name not in _NOT_DECODED_BY_PILLOW:
+            accepts = Image.OPEN[name][1]
+            with suppress(IndexError, struct.error):  # the file is shorter than the signature
+                if not accepts or accepts(content[:16]) is True:
+                    yield name

@@ -115,6 +115,12 @@ def read_deep(header: Image.Image, content: bytes) -> DeepImage:
         return read_tiff(content)
     if header.format == "PNG":
         return _read_png(header, content)
+    if header.format == "FITS":
+        return _read_fits(header, content)
+    if header.format == "JPEG2000":  # Pillow would scale the values up to 16 bits
+        import imagecodecs
+
+        return DeepImage(np.atleast_3d(imagecodecs.jpeg2k_decode(content)))
     if match := _PNM_HEADER.match(content):
         return _read_pnm(match, content)
     return from_pillow(header)
@@ -240,6 +246,19 @@ def _read_pnm(header: re.Match[bytes], content: bytes) -> DeepImage:
     else:
         values = np.array(re.sub(rb"#.*", b"", body).split()[:count]).astype(np.uint16)
     return DeepImage(values.reshape(shape), (0.0, float(maxval)) if maxval < 65535 else None)
+
+
+def _read_fits(header: Any, content: bytes) -> DeepImage:
+    """Reads a FITS file of more than 8 bits, whose byte order and scale Pillow ignores."""
+    codec, _, offset, _ = header.tile[0]
+    if codec != "raw":
+        raise ValueError("it is a compressed FITS file. Unpack it with funpack")
+    cards = dict(re.findall(rb"(BITPIX|BZERO|BSCALE) *= *([-+.\dE]+)", content[:offset]))
+    bits, (width, height) = int(cards[b"BITPIX"]), header.size
+    kind = f">{'f' if bits < 0 else 'i'}{abs(bits) // 8}"
+    stored = np.frombuffer(content, kind, width * height, offset).reshape(height, width, 1)[::-1]
+    values = stored * float(cards.get(b"BSCALE", 1)) + float(cards.get(b"BZERO", 0))
+    return DeepImage(values.astype(np.float32))
 
 
 def _alpha_to_8_bits(alpha: np.ndarray) -> np.ndarray:

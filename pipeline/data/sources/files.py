@@ -4,14 +4,17 @@ import hashlib
 import io
 import logging
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
 from typing import TypeVar
 
-from pipeline.data.sources.paths import is_junk_file
+from pipeline.data.images.decoding import SIGNATURE_BYTES, has_image_signature
+from pipeline.data.sources.paths import is_image_name, is_junk_file
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors
@@ -85,6 +88,42 @@ def visible_files(folder: Location, *, skip_locked: bool = False) -> Iterator[st
             yield from (path for path in folder.files() if not is_junk_file(path))
 
 
+def without_repeats(folder: Location, paths: Iterable[str]) -> Iterator[str]:
+    """Yields the paths below a folder, without those that links to folders make appear again.
+
+    A file keeps its own path. One that lies outside the folder keeps the first that reaches it.
+    """
+    if not folder.is_local:
+        yield from paths
+        return
+    top, first_paths = os.path.realpath(folder.path), dict[str, str]()
+    for inner, own in groupby(paths, lambda path: path.rpartition("/")[0]):
+        real = os.path.relpath(os.path.realpath(f"{top}/{inner}"), top)
+        is_elsewhere = inner and is_junk_file(real)  # hidden, or starting with ".."
+        if not inner or inner == (first_paths.setdefault(real, inner) if is_elsewhere else real):
+            yield from own
+
+
+def is_image_file(folder: Location, path: str) -> bool:
+    """True if a file has an image suffix, or has no suffix of letters and starts like an image.
+
+    DICOM files often have names such as `IM0001` and `1.2.840.17`.
+    """
+    if (is_named := is_image_name(path)) or posixpath.splitext(path)[1][1:].isalpha():
+        return is_named
+    file = folder / path
+    if folder.is_local and not (os.path.isfile(file.path) and os.access(file.path, os.R_OK)):
+        return False
+    with access_errors(file, "read"):
+        return bool(file.size()) and has_image_signature(file.read_range(0, SIGNATURE_BYTES))
+
+
+def image_files(folder: Location, paths: Iterable[str]) -> Iterator[str]:
+    """Yields those of the paths below a folder that are images."""
+    checked = read_in_order(folder, partial(is_image_file, folder), paths)
+    return (path for path, is_image in checked if is_image)
+
+
 def file_sizes(folder: Location, paths: Iterable[str]) -> dict[str, int]:
     """Returns the size of each of these files below a folder. A broken link has the size 0."""
     with access_errors(folder, "read"):
@@ -99,8 +138,9 @@ def file_sizes(folder: Location, paths: Iterable[str]) -> dict[str, int]:
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...], skip_locked: bool) -> Iterator[str]:
-    """Yields the visible files below a local folder, following links but not cycles."""
-    if (real := os.path.realpath(folder)) in above:  # a link to one of its own parent folders
+    """Yields the visible files below a local folder. Links are followed, unless they lead up."""
+    real = os.path.join(os.path.realpath(folder), "")
+    if any(each.startswith(real) for each in above):
         return
     try:
         entries = os.scandir(folder)
@@ -109,14 +149,17 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...], skip_locked: bool) -
             raise
         log.warning("%s is left out: %s.", folder, error.strerror)
         return
+    folders = []
     with entries:
         for entry in entries:
             if is_junk_file(entry.name):
                 continue
             if entry.is_dir():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real), skip_locked)
+                folders.append(entry.name)
             else:
                 yield prefix + entry.name
+    for name in sorted(folders):
+        yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", (*above, real), skip_locked)
 
 
 def read_in_order(

@@ -11,9 +11,10 @@ from pipeline.io.storage import Location, access_errors
 MOST_SPELLINGS = 32
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
-_JUNK_NAMES = ("thumbs.db", "desktop.ini", "__macosx")
+_JUNK_NAMES = ("thumbs.db", "desktop.ini", "__macosx", "dicomdir")
 # Formats that we may be unable to decode. They are listed as rejects, not skipped silently.
 _UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".svg")
+_ENDINGS_OF_IDS = ("", ".jpg", ".jpeg", ".png", ".webp", ".dcm", ".dicom")
 
 
 def normalise_path(name: str) -> str:
@@ -72,7 +73,7 @@ def _spellings(name: str) -> Iterator[str]:
     if is_image_name(path):
         suffixes = [suffix, suffix.lower(), suffix.upper()]
     else:  # a column of ids
-        suffixes = [suffix + ending for ending in ("", ".jpg", ".jpeg", ".png", ".webp")]
+        suffixes = [suffix + ending for ending in _ENDINGS_OF_IDS]
     forms = [
         dict.fromkeys([part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD"))])
         for part in stem.split("/")

@@ -33,6 +33,12 @@ def pnm(kind, maxval, samples):
     return b"P%d\n# made by a camera\n64 48\n%d\n" % (kind, maxval) + body
 
 
+def fits(samples):
+    cards = {"SIMPLE": "T", "BITPIX": 16, "NAXIS": 2, "NAXIS1": 64, "NAXIS2": 48, "BZERO": 32768}
+    header = "".join(f"{key:8}= {value:>20}".ljust(80) for key, value in cards.items()) + "END"
+    return header.ljust(2880).encode() + (samples[::-1].astype(int) - 32768).astype(">i2").tobytes()
+
+
 def with_corner(samples, value):
     changed = samples.copy()
     changed[-8:, :8] = value
@@ -66,6 +72,9 @@ UNDECLARED = {
     "GDAL's no-data": tiff(with_corner(TWELVE, 6000), extratags=[(42113, "s", 0, "6000")]),
     "a default MaxSampleValue": tiff(TWELVE, extratags=[(281, "H", 1, 65535)]),
     "a default maxval": pnm(5, 65535, TWELVE),
+    "JPEG 2000": bytes(imagecodecs.jpeg2k_encode(TWELVE)),
+    "FITS": fits(TWELVE),
+    "PFM": encoded(Image.fromarray(RAMP.astype("float32")), "PPM"),
 }
 DECLARED = {
     "PGM": pnm(5, 4095, TWELVE),
@@ -127,8 +136,8 @@ def test_a_deep_image_is_turned_upright_also_when_shrunk():
         ),
         (tiff(np.zeros((8, 8), "complex64")), "TIFF with 1 band of complex64"),
         (bytes(imagecodecs.jpeg8_encode(TWELVE, bitspersample=12)), "JPEG.*12-bit"),
-        (bytes(imagecodecs.jpeg2k_encode(TWELVE)), "JPEG 2000 file"),
-        (bytes(128) + b"DICM", "DICOM file"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "PostScript"),
+        (bytes(128) + b"DICM", "DICOM"),
         (png(TWELVE)[:-60], "cannot be decoded"),
     ],
     ids=range(6),

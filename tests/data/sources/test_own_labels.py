@@ -162,9 +162,9 @@ def test_a_table_of_a_few_images_does_not_hide_the_class_folders(tmp_path):
 
 
 def test_a_file_in_a_class_folder_is_counted_unless_it_describes_an_image(tmp_path):
-    others = {"bus/bus0.txt": "A bus.", "bus/scan.dcm": "x", "README.md": "x"}
+    others = {"bus/bus0.txt": "A bus.", "bus/scan.nii": "x", "README.md": "x"}
     data = read(write_files(tmp_path, files("{label}/{name}") | others))
-    assert [each.source for each in data.left_out] == [f"{tmp_path}/bus/scan.dcm"]
+    assert [each.source for each in data.left_out] == [f"{tmp_path}/bus/scan.nii"]
 
 
 def test_each_image_is_read_once(tmp_path, monkeypatch):
