@@ -62,7 +62,7 @@ def inspect(folder: Path, name: str) -> dict[str, float]:
     """Inspects one dataset, and returns what that cost."""
     import_module("pipeline.inspection")
     size, started = bytes_read(), time.perf_counter()
-    api.inspect(name, out=folder / "pages", storage=folder)
+    api.inspect(name, recipe="adapt", out=folder / "pages", storage=folder)
     return {
         "seconds": time.perf_counter() - started,
         "MB read": (bytes_read() - size) / 1e6,

@@ -16,10 +16,10 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-from pipeline.config import Architecture, CaptionConfig, TrackingConfig
+from pipeline.config import Architecture, CaptionConfig, Config, TrackingConfig
 from pipeline.errors import DamagedError, PipelineError, UsageError
 from pipeline.io.storage import Location, storage_root
-from pipeline.recipes.keys import EMBED, IMPORT, PRETRAIN
+from pipeline.recipes.keys import EMBED, IMPORT, PRETRAIN, Settings
 from pipeline.report.annotation import AnnotationHours
 from pipeline.runtime import arguments
 from pipeline.runtime.arguments import (
@@ -100,6 +100,22 @@ def _compute(local: bool, *, lone: bool = True) -> "Compute":
     from pipeline.cluster.compute import choose_compute
 
     return choose_compute(local, lone=lone)
+
+
+def _recipe(given: PathOrUrl | None, storage: PathOrUrl | None, *trials: Settings) -> str:
+    """Returns the given recipe, or else the one that suits pretraining with these settings."""
+    if given:
+        return os.fspath(given)
+    from pipeline.runtime.default_recipe import pretraining_recipe
+
+    return pretraining_recipe(storage_root(storage), *trials)
+
+
+def _pretraining(
+    recipe: PathOrUrl | None, settings: Settings, storage: PathOrUrl | None
+) -> tuple[str, Config]:
+    """Returns the name of the built-in recipe and the config of a pretraining run."""
+    return arguments.config(_recipe(recipe, storage, settings), settings, PRETRAIN)
 
 
 @exclusive_api_call
@@ -247,9 +263,7 @@ def shard(
 def inspect(
     dataset: Annotated[str, DATASETS],
     *,
-    recipe: Annotated[
-        PathOrUrl, Arg("", "the recipe whose augmentation and tokenizer are shown")
-    ] = "adapt",
+    recipe: RecipeName = None,
     out: Annotated[PathOrUrl, Arg("DIR", "the folder for the page, inspect-DATASET.html")] = ".",
     settings: Overrides = None,
     storage: Storage = None,
@@ -259,7 +273,7 @@ def inspect(
     It reads a bounded sample. Returns the page as `html`, the statistics of the `datasets`, the
     `overlap` between splits, the `samples` with their tokens, and `warnings`.
     """
-    built_in, config = arguments.config(recipe, arguments.overrides(settings, dataset), PRETRAIN)
+    built_in, config = _pretraining(recipe, arguments.overrides(settings, dataset), storage)
     from pipeline.inspection import inspect
 
     return inspect(built_in, config, storage_root(storage), Location.parse(out))
@@ -270,7 +284,7 @@ def pretrain(
     *,
     data: Annotated[str | None, DATASETS] = None,
     name: NewRunName = None,
-    recipe: RecipeName = "demo",
+    recipe: RecipeName = None,
     settings: Overrides = None,
     local: Local = False,
     storage: Storage = None,
@@ -285,7 +299,7 @@ def pretrain(
     and `storage_bytes`: see docs/plan.md.
     """
     began = time.monotonic()
-    built_in, config = arguments.config(recipe, arguments.overrides(settings, data), PRETRAIN)
+    built_in, config = _pretraining(recipe, arguments.overrides(settings, data), storage)
     store, compute = storage_root(storage), _compute(local)
     if plan:
         from pipeline.pretrain.plan import estimate_pretraining
@@ -309,7 +323,7 @@ def transfer(
         ),
     ],
     name: NewRunName = None,
-    recipe: RecipeName = "demo",
+    recipe: RecipeName = None,
     settings: Overrides = None,
     local: Local = False,
     storage: Storage = None,
@@ -318,6 +332,9 @@ def transfer(
 
     Returns the run's `name` and its `metrics`.
     """
+    from pipeline.runtime.default_recipe import transfer_recipe
+
+    recipe = recipe or transfer_recipe(task, os.fspath(backbone), Location.parse(data))
     built_in, config = arguments.config(recipe, arguments.overrides(settings), task)
     from pipeline.tasks.command import transfer
 
@@ -336,7 +353,7 @@ def sweep(
         str | None,
         Arg("", "the sweep's name (default: made from SWEEP, the recipe and a hash of the trials)"),
     ] = None,
-    recipe: RecipeName = "demo",
+    recipe: RecipeName = None,
     settings: Overrides = None,
     local: Local = False,
     storage: Storage = None,
@@ -349,9 +366,11 @@ def sweep(
     from pipeline.recipes.files import read_recipe
     from pipeline.recipes.sweeps import read_sweep
 
-    base = read_recipe(os.fspath(recipe))
-    spec = read_sweep(os.fspath(sweep), base.built_in)
     overrides = arguments.overrides(settings, data)
+    varied = read_sweep(os.fspath(sweep), "paper")  # only a sweep's file can name data or weights
+    trials = (varied.fixed | overrides | trial for trial in varied.trials)
+    base = read_recipe(_recipe(recipe, storage, *trials))
+    spec = read_sweep(os.fspath(sweep), base.built_in)
     from pipeline.studies.sweep import run_sweep
 
     store, compute = storage_root(storage), _compute(local, lone=False)
@@ -364,7 +383,7 @@ def run(
     name: Annotated[
         str | None, Arg("", "the study's name in `virtex status`. A name may be used again")
     ] = None,
-    recipe: RecipeName = "demo",
+    recipe: RecipeName = None,
     settings: Overrides = None,
     plan: Annotated[bool, Arg("", "check the inputs and list the stages, but run nothing")] = False,
     local: Local = False,
@@ -375,7 +394,8 @@ def run(
     It runs only the stages that are unfinished or have changed. Returns `name`, `stages`, `report`
     and the number that `failed`. A failed stage raises nothing: its entry has the `error`.
     """
-    layered = arguments.recipe_with(recipe, arguments.overrides(settings))
+    overrides = arguments.overrides(settings)
+    layered = arguments.recipe_with(_recipe(recipe, storage, overrides), overrides)
     from pipeline.studies.study import study
 
     compute = _compute(local, lone=False)
@@ -811,7 +831,7 @@ def sync(*, storage: Storage = None) -> Result:
 @exclusive_api_call
 def doctor(
     *,
-    recipe: RecipeName = "demo",
+    recipe: RecipeName = None,
     settings: Overrides = None,
     gpus: Annotated[
         int, Arg("N", "first wait for this many GPUs, so that an autoscaler starts them", least=0)
@@ -825,7 +845,7 @@ def doctor(
     Returns the `checks`, each with `node`, `status`, `detail` and `remedy`, and the number that
     `failed`.
     """
-    _, config = arguments.config(recipe, arguments.overrides(settings), PRETRAIN)
+    _, config = _pretraining(recipe, arguments.overrides(settings), storage)
     from pipeline.manage.doctor import cluster_to_check, doctor
 
     cluster = cluster_to_check(local, gpus)

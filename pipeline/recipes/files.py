@@ -89,7 +89,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return node
 
 
-def parse_yaml(file: Location, first_line: str = "extends: demo") -> dict[str, Any]:
+def parse_yaml(file: Location, first_line: str = "extends: fast") -> dict[str, Any]:
     """Returns the mapping in a YAML file. `first_line` is suggested if there is none."""
     text = file.read_bytes()
     if pasted := _NO_BREAK_SPACE.search(text):

@@ -147,7 +147,12 @@ Storage = Annotated[
 Local = Annotated[bool, Arg("", "never start or join Ray: one worker, in this process")]
 Yes = Annotated[bool, Arg("", "remove without asking")]
 RecipeName = Annotated[
-    PathOrUrl, Arg("", "demo, smoke, paper, fast, adapt, web, or a YAML file that extends one")
+    PathOrUrl | None,
+    Arg(
+        "",
+        "demo, smoke, paper, fast, adapt, web, or a YAML file that extends one (default: demo for "
+        "generated data, paper for the paper's tasks, adapt from existing weights, otherwise fast)",
+    ),
 ]
 Overrides = Annotated[
     UserSettings | None, Arg("key=value", "settings to change (see docs/config.md)", several="*")

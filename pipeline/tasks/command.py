@@ -127,15 +127,9 @@ def run_transfer(
 
 
 def _warn_of_unfit_settings(plan: TransferPlan) -> None:
-    """Warns if the user's own task gets the demo's settings, or a size that a run did not use."""
+    """Warns if the user's own task gets a size that a run did not use."""
     size, backbone = plan.experiment.config.data.image_size, plan.backbone
-    if plan.experiment.recipe == "demo" and not is_generated(plan.data.root):
-        log.warning(
-            "This run has the default recipe, demo, which is tuned for small generated scenes: it "
-            "uses %d px, and trains for seconds. For your own data, add --recipe adapt.",
-            size,
-        )
-    elif backbone.run and (record := backbone.run.record()) and size == backbone.spec.image_size:
+    if backbone.run and (record := backbone.run.record()) and size == backbone.spec.image_size:
         trained = record.settings.get("data.image_size", size)
         if trained != size and "data.eval_crop" in TRANSFER_TASKS[plan.data.name].keys:
             log.warning(

@@ -55,7 +55,7 @@ WHOLE_IMAGE = "data.min_crop_area=1", "data.flip=0", "data.image_size=64"
 def inspect(virtex, tmp_path):
     def call(*arguments, name="d"):
         out = "--out", tmp_path / "out"
-        return virtex("inspect", name, *arguments, *out, "--json").json
+        return virtex("inspect", name, "--recipe", "adapt", *arguments, *out, "--json").json
 
     return call
 
@@ -210,7 +210,7 @@ def test_counts_words_repeats_sizes_and_rejects(virtex, shard, inspect, tmp_path
     assert (pair["shared"], pair["examples"]) == (1, [["3.jpg", "3.jpg"]])
     assert "1 of the 1 images of val also occur in train" in page_text(result)
     assert result["settings"]["image_size"] == 224 and "init.backbone" in page_text(result)
-    assert result == api.inspect("d", out=tmp_path / "out", storage=virtex.storage)
+    assert result == api.inspect("d", recipe="adapt", out=tmp_path / "out", storage=virtex.storage)
 
 
 def test_adapt_takes_the_image_size_of_the_backbone_without_downloading_it(
@@ -374,7 +374,7 @@ def odd(shard, tmp_path):
 
 @pytest.mark.usefixtures("odd")
 def test_any_script_is_kept_and_the_terminal_gets_no_control_character(virtex, inspect, tmp_path):
-    done = virtex("inspect", "d", "--out", tmp_path)
+    done = virtex("inspect", "d", "--recipe", "adapt", "--out", tmp_path)
     assert not re.search("[\0-\t\v-\x1f\x7f-\x9f\u202e]", done.out + done.err)
     assert r"\x1b[2J" in done.out and f"Page: {tmp_path}/inspect-d.html" in done.out
     trained("byte-level BPE").save(str(tmp_path / "tokenizer.json"))
@@ -451,7 +451,7 @@ def test_on_s3_it_reads_ranges_and_writes_nothing(bucket, tmp_path, monkeypatch)
             multiply(DatasetFolder(Location.parse(storage), "d"), 100)
             proxy.requests.clear()
             proxy.fail("busy", times=1, only=lambda _, path: path.endswith(".tar"))
-            results.append(api.inspect("d", out=tmp_path, storage=storage))
+            results.append(api.inspect("d", recipe="adapt", out=tmp_path, storage=storage))
     assert results[0]["samples"] == results[1]["samples"] and proxy.injected
     assert {method for method, _ in proxy.requests} == {"GET", "HEAD"}
     assert len(proxy.requests) < 40 and not (tmp_path / "cache").exists()

@@ -127,7 +127,8 @@ def test_a_repeated_command_returns_what_is_stored(release):
     before = stored(release.root / "store/runs")
     for name, (command, *_) in release.commands.items():
         if command in ("pretrain", "transfer") and name not in ("adapted", "interrupted"):
-            assert release.repeat(name).json == release.results[name]
+            recipe = ["--recipe=demo"] * ("--recipe" not in release.commands[name])
+            assert release.repeat(name, *recipe).json == release.results[name]
     for name, parts in (("sweep", "trials"), ("study", "stages")):
         found = release.repeat(name).json[parts]
         assert [e["name"] for e in found] == [e["name"] for e in release.results[name][parts]]

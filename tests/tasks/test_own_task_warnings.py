@@ -9,10 +9,10 @@ from tests.support.sources import noise, write_files
 pytestmark = pytest.mark.usefixtures("untracked")
 
 
-def test_the_default_recipe_and_a_resnets_declared_size_get_a_warning(virtex, tmp_path):
+def test_a_resnets_declared_size_gets_a_warning(virtex, tmp_path):
     images = {f"{label}/{n}.bmp": noise([label, n]) for label in (0, 1) for n in (0, 1)}
     command = "transfer", "few-shot", "--data", write_files(tmp_path / "data", images), "--local"
-    assert "add --recipe adapt" in virtex(*command, "--backbone=random", "--name=small").err
+    assert virtex(*command, "--backbone=random", "--name=small", "--recipe=demo").status == 0
     command = *command, "--backbone=small", "--recipe=adapt"
     assert "add data.image_size=64" in virtex(*command).err
     chosen = virtex(*command, "data.image_size=32")
@@ -32,6 +32,7 @@ def test_validation_images_that_pretraining_saw_are_counted(virtex, tmp_path):
             for number, path in enumerate(paths)
         }
         data = "--data", write_files(tmp_path / name, files)
+        data = *data, "--recipe=smoke"
         return virtex("transfer", "few-shot", "--backbone=mine", *data, "--local", "--json")
 
     seen = transfer("seen", train=new, val=old)
