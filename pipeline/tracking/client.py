@@ -11,17 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from filelock import FileLock
 
 from pipeline.errors import PipelineError, without_secrets
 from pipeline.io.storage import HOME_STORE, Location
+from pipeline.tracking.artifacts import ARTIFACTS, SQLITE, sqlite_file
 
-log = logging.getLogger(__name__)
-
-ARTIFACTS = "mlflow-artifacts"
-_SQLITE = "sqlite:///"
 _EXPERIMENTS_PER_SEARCH = 100
 """Databricks refuses a search in many more."""
 
@@ -64,28 +60,12 @@ def _home(storage: Location) -> Path:
 
 def _database_uri(file: Path) -> str:
     """Returns the tracking URI of a database file. SQLAlchemy gives "%" and "?" a meaning."""
-    return _SQLITE + str(file).replace("%", "%25").replace("?", "%3F")
+    return SQLITE + str(file).replace("%", "%25").replace("?", "%3F")
 
 
 def database_file(storage: Location) -> Path | None:
     """Returns the SQLite file in which the storage is tracked, or None if it is not a file."""
-    if not (uri := tracking_uri(storage)).startswith(_SQLITE):
-        return None
-    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])).absolute()
-
-
-def moved_artifacts(uri: str, storage: Location) -> str | None:
-    """Returns where artifacts are now, if they were moved or copied with the storage, else None.
-
-    MLflow stores absolute paths, and has no call to change them. Nothing may be written to or
-    deleted from the old path, which may be another storage's.
-    """
-    home, database = _home(storage), database_file(storage)
-    found = re.fullmatch(rf"file://(.*)(/{ARTIFACTS}(/.*)?)", uri)
-    if not (found and database and database.parent.resolve() == home.resolve()):
-        return None
-    was = Path(unquote(found[1]))
-    return None if was.exists() and was.samefile(home) else home.as_uri() + found[2]
+    return sqlite_file(tracking_uri(storage))
 
 
 def is_server(uri: str) -> bool:
@@ -138,6 +118,8 @@ def connect(storage: Location) -> Any:
                 draft = file.with_name(f".{uuid.uuid4().hex}.partial")
                 client(_database_uri(draft)).search_experiments(max_results=1)
                 draft.replace(file)
+    if file:
+        file.with_name(ARTIFACTS).mkdir(exist_ok=True)
     try:
         return client(uri)
     except Exception as error:
@@ -167,17 +149,10 @@ def require_active(experiment: Any) -> None:
 
 
 def experiment_id(client: Any, name: str, storage: Location) -> str:
-    """Returns the id of the named experiment, creating it if needed. Raises if it is deleted.
-
-    An experiment from before the storage was moved gets another name, and a new one replaces it.
-    """
+    """Returns the id of the named experiment, creating it if needed. Raises if it is deleted."""
     if experiment := find_experiment(client, name):
         require_active(experiment)
-        if not moved_artifacts(experiment.artifact_location, storage):
-            return str(experiment.experiment_id)
-        renamed = f"{name[:200]} (before move {experiment.experiment_id})"
-        client.rename_experiment(experiment.experiment_id, renamed)
-        log.info('The storage has moved. Its earlier MLflow runs are in "%s".', renamed)
+        return str(experiment.experiment_id)
     database = database_file(storage)
     folder = (database.parent if database else _home(storage)) / ARTIFACTS
     artifacts = None if is_server(tracking_uri(storage)) else folder.as_uri()
@@ -203,11 +178,11 @@ def tagged_runs(client: Any, experiments: list[str], tag: str, value: str) -> li
     return [run for page in pages for run in page]
 
 
-def upload(client: Any, run_id: str, name: str, content: bytes, folder: str | None = None) -> None:
-    """Stores the bytes as an artifact of a run."""
+def upload(artifacts: Any, name: str, content: bytes, folder: str | None = None) -> None:
+    """Stores the bytes in the artifact repository of a run."""
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / name).write_bytes(content)
-        client.log_artifact(run_id, str(Path(scratch) / name), folder)
+        artifacts.log_artifact(str(Path(scratch) / name), folder)
 
 
 def search_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:

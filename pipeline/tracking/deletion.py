@@ -4,12 +4,12 @@ import logging
 from contextlib import AbstractContextManager
 
 from pipeline.io.storage import Location
+from pipeline.tracking.artifacts import artifact_repository
 from pipeline.tracking.client import (
     connect,
     database_file,
     experiment_groups,
     mlflow_errors,
-    moved_artifacts,
     root_cause,
     tagged_runs,
     tracking_uri,
@@ -43,17 +43,11 @@ class MlflowEntries:
         MLflow only marks the run as deleted, and leaves its rows for `mlflow gc`.
         """
         with self._errors():
-            stored = self._client.get_run(run_id).info.artifact_uri
-            artifacts = moved_artifacts(stored, self.storage) or stored
+            artifacts = self._client.get_run(run_id).info.artifact_uri
             try:
-                # The client cannot delete artifacts. The repositories of MLflow's plugin API can.
-                from mlflow.store.artifact import artifact_repository_registry as registry
-
                 if run_id not in artifacts:
                     raise ValueError("other runs may share that folder")
-                registry.get_artifact_repository(
-                    artifacts, tracking_uri=self.uri
-                ).delete_artifacts()
+                artifact_repository(artifacts, self.uri).delete_artifacts()
             except Exception as error:  # each artifact store has its own exception types
                 log.warning(
                     "Cannot delete the artifacts in %s (%s). Run `mlflow gc` to delete them.",

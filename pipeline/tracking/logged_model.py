@@ -37,6 +37,7 @@ from pipeline.model.formats.exported import (
 from pipeline.model.formats.timm import write_timm_folder
 from pipeline.runs.run import Run
 from pipeline.tracking import served_model
+from pipeline.tracking.artifacts import artifact_repository
 from pipeline.tracking.client import (
     client_class,
     connect,
@@ -115,7 +116,8 @@ def log_mlflow_model(
         saved.model_id = saved.model_uuid = logged.model_id
         saved.save(str(folder / "MLmodel"))
         if logged.status != "READY":  # it is new, or its upload was interrupted
-            client.log_model_artifacts(logged.model_id, str(folder))
+            artifacts = artifact_repository(logged.artifact_location, client.tracking_uri)
+            artifacts.log_artifacts(str(folder))
             if result and logged.model_id not in _outputs(stored):
                 client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, result["step"])])
             client.finalize_logged_model(logged.model_id, "READY")

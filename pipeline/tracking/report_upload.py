@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from pipeline.io.storage import Location
+from pipeline.tracking.artifacts import artifact_repository
 from pipeline.tracking.client import (
     client_class,
     connect,
@@ -74,8 +75,9 @@ def _upload_steps(
     tags = {_REPORT_KEY_TAG: report_key, "virtex.task": "report", "virtex.storage": str(storage)}
     run = found[0] if found else client.create_run(mlflow_experiment, tags=tags, run_name="report")
     yield None
+    artifacts = artifact_repository(run.info.artifact_uri, client.tracking_uri)
     for name, content in files.items():
-        upload(client, run.info.run_id, name, content)
+        upload(artifacts, name, content)
         yield None
     client.set_terminated(run.info.run_id, "FINISHED")
     yield str(run.info.run_id)

@@ -9,12 +9,12 @@ from typing import Any
 
 from pipeline.recipes.keys import flatten
 from pipeline.runs.run import Result, Row, Run, RunRecord
+from pipeline.tracking.artifacts import artifact_repository
 from pipeline.tracking.client import (
     connect,
     experiment_groups,
     experiment_id,
     find_experiment,
-    moved_artifacts,
     tagged_runs,
     upload,
 )
@@ -42,10 +42,12 @@ class MlflowWriter:
         self.status: str = stored.info.status
         self._logged = set(stored.data.metrics)
         self._step = stored.data.metrics.get(_CURSOR, 0)
+        self._artifacts = artifact_repository(stored.info.artifact_uri, self.client.tracking_uri)
         self._pictures: set[str] | None = None
         alive()
         self._log_params_and_tags(stored.data.params)
         self._tag_related_runs()
+        self._tag_children(stored.info.experiment_id)
 
     def catch_up(self) -> int:
         """Sends the new rows of metrics, and returns the run's total number of rows."""
@@ -61,15 +63,15 @@ class MlflowWriter:
     def send_pictures(self) -> None:
         """Uploads the config and the pictures that MLflow does not have yet."""
         if self._pictures is None:
-            listed = self.client.list_artifacts(self.id)
+            listed = self._artifacts.list_artifacts("")
             if "config.yaml" not in [file.path for file in listed] and self.run.config.is_file():
-                upload(self.client, self.id, "config.yaml", self.run.config_text().encode())
-            sent = self.client.list_artifacts(self.id, "pictures")
+                upload(self._artifacts, "config.yaml", self.run.config_text().encode())
+            sent = self._artifacts.list_artifacts("pictures")
             self._pictures = {Path(file.path).name for file in sent}
         for name in self.run.pictures.names():
             if name not in self._pictures and not name.startswith("."):
                 content = (self.run.pictures / name).read_bytes()
-                upload(self.client, self.id, name, content, "pictures")
+                upload(self._artifacts, name, content, "pictures")
                 self.alive()
                 self._pictures.add(name)
 
@@ -85,7 +87,7 @@ class MlflowWriter:
     def finish(self, result: Result) -> None:
         """Sends the remaining metrics, the scores and the pictures, and marks the run finished."""
         self.catch_up()
-        self._tag_related_runs()  # a parent may have reached MLflow after its child
+        self._tag_related_runs()  # they may have reached MLflow after this run
         per_class = {f"AP/{name}": ap for name, ap in result.get("per_class_AP", {}).items()}
         self._log_scores(self.id, self._logged, result["metrics"] | per_class, result["step"])
         about = self.record.about
@@ -112,16 +114,14 @@ class MlflowWriter:
     def _find_run(self, record: RunRecord) -> str | None:
         """Returns the MLflow id of the run with this record, or None.
 
-        A run is in another experiment if it was resumed with another `tracking.experiment`. One
-        from before the storage was moved does not count, since it cannot take artifacts.
+        A run is in another experiment if it was resumed with another `tracking.experiment`.
         """
         own = find_experiment(self.client, record.settings["tracking.experiment"])
         for group in chain([[own.experiment_id]] if own else [], experiment_groups(self.client)):
             found = tagged_runs(self.client, group, UID_TAG, record.uid)
             self.alive()
-            for each in found:
-                if not moved_artifacts(each.info.artifact_uri, self.run.storage):
-                    return str(each.info.run_id)
+            if found:
+                return str(found[0].info.run_id)
         return None
 
     def _id_of(self, name: str | None) -> str | None:
@@ -134,6 +134,20 @@ class MlflowWriter:
         for key, tag in _LINKS.items():
             if other := self._id_of(self.record.about.get(key)):
                 self.client.set_tag(self.id, tag, other)
+
+    def _tag_children(self, experiment: str) -> None:
+        """Makes this run the parent of its trials and probes that reached MLflow before it.
+
+        Each side is created first and then looks for the other, so one of them finds the other.
+        """
+        for child in tagged_runs(self.client, [experiment], "virtex.parent_run", self.run.name):
+            tags = child.data.tags
+            if tags.get(_LINKS["parent_run"]) == self.id:
+                continue
+            record = Run(self.run.storage, child.info.run_name).record()
+            if record and record.uid == tags.get(UID_TAG):  # other storages may use the same names
+                self.client.set_tag(child.info.run_id, _LINKS["parent_run"], self.id)
+            self.alive()
 
     def _log_params_and_tags(self, logged: Mapping[str, str]) -> None:
         """Sends the run's settings as parameters, and its description as tags.

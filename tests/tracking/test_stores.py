@@ -1,9 +1,12 @@
 """Local databases, and stand-ins for the hosted MLflow services."""
 
 import json
+import os
 import shutil
 import sqlite3
+import subprocess
 import sys
+import tomllib
 import uuid
 from contextlib import closing
 from pathlib import Path
@@ -20,17 +23,17 @@ from pipeline.runs.run import Run
 from pipeline.tracking.client import connect, how_to_open_mlflow, is_server
 from pipeline.tracking.writer import MlflowWriter
 from tests.support import clouds
-from tests.support.command import Virtex
+from tests.support.command import REPOSITORY, Virtex
 from tests.support.proxy import proxy_for
 
 SAGEMAKER = "arn:aws:sagemaker:us-east-1:000000000000:mlflow-tracking-server/tests"
 AZURE_ML = "azureml://127.0.0.1/mlflow/v1.0/subscriptions/0/workspaces/tests"
 
 
-def stored_run(storage, name, experiment="virtex"):
+def stored_run(storage, name, experiment="virtex", **about):
     run = Run(Location.parse(storage), name)
     config = Config(tracking=TrackingConfig(experiment))
-    write_run_record(Experiment("pretrain", "smoke", config, {}), run, 1, {})
+    write_run_record(Experiment("pretrain", "smoke", config, {}), run, 1, about)
     run.write_result({"step": 1, "metrics": {"loss": 1.0}})
     return run
 
@@ -81,7 +84,9 @@ def test_a_deleted_experiment_is_named_with_the_command_that_restores_it(virtex,
 
 
 @pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
-def test_nothing_is_written_to_where_the_storage_was(virtex, own_database, tmp_path, relocate):
+def test_runs_keep_their_ids_and_nothing_is_written_to_where_the_storage_was(
+    virtex, own_database, tmp_path, relocate
+):
     stored_run(virtex.storage, "before", experiment := uuid.uuid4().hex)
     first = synced(virtex)
     moved = Virtex(Path(relocate(virtex.storage, tmp_path / "100% moved?")))
@@ -89,17 +94,79 @@ def test_nothing_is_written_to_where_the_storage_was(virtex, own_database, tmp_p
     (stored_run(moved.storage, "before", experiment).pictures / "a.png").write_bytes(b"new")
     stored_run(moved.storage, "after", experiment)
     ids = synced(moved)
-    assert synced(moved) == ids
-    client = connect(Location.parse(moved.storage))
-    earlier, later = (client.get_run(each["before"]) for each in (first, ids))
-    assert earlier.info.lifecycle_stage == "active" and later.data.metrics == {"loss": 1.0}
-    assert client.get_experiment(later.info.experiment_id).name == experiment
+    assert ids["before"] == first["before"]
     artifacts = moved.storage / "mlflow-artifacts"
     assert (artifacts / ids["before"] / "artifacts/pictures/a.png").read_bytes() == b"new"
     assert (artifacts / ids["after"] / "artifacts/config.yaml").is_file()
     assert moved("delete", "run", "before", "--yes").status == 0
     assert [file.parts[-3] for file in artifacts.rglob("config.yaml")] == [ids["after"]]
     assert files_in(virtex.storage) == left_behind
+
+
+@pytest.fixture
+def with_plugin(tmp_path):
+    """The environment of a process whose MLflow finds the entry points in pyproject.toml."""
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    (folder := tmp_path / "site/virtex_pipeline-0.dist-info").mkdir(parents=True)
+    (folder / "METADATA").write_text("Name: virtex-pipeline\nVersion: 0\n")
+    lines = [
+        f"[{group}]\n{name} = {target}\n"
+        for group, points in project["entry-points"].items()
+        for name, target in points.items()
+    ]
+    (folder / "entry_points.txt").write_text("".join(lines))
+    return {"PYTHONPATH": f"{folder.parent}{os.pathsep}{REPOSITORY}"}
+
+
+READ_WITH_MLFLOW = """
+import json, sys, mlflow
+from mlflow.artifacts import load_text
+print(json.dumps([load_text(uri) for uri in sys.argv[1:]]))
+"""
+
+
+def test_mlflow_finds_models_and_artifacts_after_a_move_and_a_copy(
+    virtex, own_database, tmp_path, with_plugin
+):
+    stored_run(virtex.storage, "run", name := uuid.uuid4().hex)
+    run_id, client = synced(virtex)["run"], connect(Location.parse(virtex.storage))
+    model = client.create_logged_model(client.get_run(run_id).info.experiment_id, "model", run_id)
+    (file := tmp_path / "weights.txt").write_text("original")
+    client.log_model_artifact(model.model_id, str(file))
+    client.create_registered_model(name)
+    client.create_model_version(name, model.artifact_location)
+    client.set_registered_model_alias(name, "best", "1")
+    (other := tmp_path / "other/mlflow-artifacts" / uuid.uuid4().hex).mkdir(parents=True)
+    (other / "note.txt").write_text("of another database")
+
+    def read(storage, *uris):
+        env = os.environ | with_plugin | {"MLFLOW_TRACKING_URI": f"sqlite:///{storage}/mlflow.db"}
+        command = [sys.executable, "-c", READ_WITH_MLFLOW, *uris]
+        return json.loads(subprocess.check_output(command, env=env, cwd=tmp_path))
+
+    models = [
+        f"models:/{each}/weights.txt" for each in (model.model_id, f"{name}/1", f"{name}@best")
+    ]
+    copied = shutil.copytree(virtex.storage, tmp_path / "copied")
+    next(copied.rglob("weights.txt")).write_text("copy")
+    assert read(copied, *models) == ["copy"] * 3
+    moved = shutil.move(virtex.storage, tmp_path / "moved")
+    config = f"runs:/{run_id}/config.yaml"
+    *weights, settings, note = read(moved, *models, config, (other / "note.txt").as_uri())
+    assert weights == ["original"] * 3 and name in settings and note == "of another database"
+
+
+def test_a_trial_that_reaches_mlflow_before_its_sweep_gets_its_parent(virtex, tmp_path):
+    own, others = (
+        stored_run(storage, "trial", parent_run="sweep") for storage in (virtex.storage, tmp_path)
+    )
+    sweep = stored_run(virtex.storage, "sweep")
+    trials = [MlflowWriter(trial) for trial in (own, others)]
+    for trial in trials:
+        trial.finish(trial.run.result())
+    parent = MlflowWriter(sweep).id
+    tags = [MlflowClient().get_run(trial.id).data.tags for trial in trials]
+    assert [each.get("mlflow.parentRunId") for each in tags] == [parent, None]
 
 
 def test_a_storage_that_is_named_through_a_link_has_not_moved(virtex, own_database, tmp_path):
@@ -151,7 +218,7 @@ def test_a_hosted_service_asks_for_its_plugin_and_keeps_the_artifacts(
 
     monkeypatch.setitem(registry._registry, scheme, lambda **_: stand_in)
     monkeypatch.setattr(stand_in, "artifact_root_uri", (tmp_path / "hosted").as_uri())
-    assert f"MLflow: {uri}" in virtex("sync").out
+    assert uri in virtex("sync").out
     assert list((tmp_path / "hosted").rglob("config.yaml"))
     assert not (virtex.storage / "mlflow-artifacts").exists()
 
