@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from pipeline.io.storage import is_plain_name
 from pipeline.recipes.keys import flatten
 from pipeline.runs.run import Result, Row, Run, RunRecord
 from pipeline.tracking.artifacts import artifact_repository
@@ -141,10 +142,10 @@ class MlflowWriter:
         Each side is created first and then looks for the other, so one of them finds the other.
         """
         for child in tagged_runs(self.client, [experiment], "virtex.parent_run", self.run.name):
-            tags = child.data.tags
-            if tags.get(_LINKS["parent_run"]) == self.id:
+            tags, name = child.data.tags, child.info.run_name
+            if tags.get(_LINKS["parent_run"]) == self.id or not is_plain_name(name):
                 continue
-            record = Run(self.run.storage, child.info.run_name).record()
+            record = Run(self.run.storage, name).record()
             if record and record.uid == tags.get(UID_TAG):  # other storages may use the same names
                 self.client.set_tag(child.info.run_id, _LINKS["parent_run"], self.id)
             self.alive()

@@ -119,9 +119,9 @@ def with_plugin(tmp_path):
 
 
 READ_WITH_MLFLOW = """
-import json, sys, mlflow
-from mlflow.artifacts import load_text
-print(json.dumps([load_text(uri) for uri in sys.argv[1:]]))
+import json, pathlib, sys, mlflow
+folders = [pathlib.Path(mlflow.artifacts.download_artifacts(uri)) for uri in sys.argv[1:]]
+print(json.dumps([next(folder.iterdir()).read_text() for folder in folders]))
 """
 
 
@@ -142,17 +142,14 @@ def test_mlflow_finds_models_and_artifacts_after_a_move_and_a_copy(
     def read(storage, *uris):
         env = os.environ | with_plugin | {"MLFLOW_TRACKING_URI": f"sqlite:///{storage}/mlflow.db"}
         command = [sys.executable, "-c", READ_WITH_MLFLOW, *uris]
-        return json.loads(subprocess.check_output(command, env=env, cwd=tmp_path))
+        return json.loads(subprocess.check_output(command, env=env | {"TMPDIR": str(tmp_path)}))
 
-    models = [
-        f"models:/{each}/weights.txt" for each in (model.model_id, f"{name}/1", f"{name}@best")
-    ]
+    models = [f"models:/{each}" for each in (model.model_id, f"{name}/1", f"{name}@best")]
     copied = shutil.copytree(virtex.storage, tmp_path / "copied")
     next(copied.rglob("weights.txt")).write_text("copy")
     assert read(copied, *models) == ["copy"] * 3
     moved = shutil.move(virtex.storage, tmp_path / "moved")
-    config = f"runs:/{run_id}/config.yaml"
-    *weights, settings, note = read(moved, *models, config, (other / "note.txt").as_uri())
+    *weights, settings, note = read(moved, *models, f"runs:/{run_id}/", other.as_uri())
     assert weights == ["original"] * 3 and name in settings and note == "of another database"
 
 
