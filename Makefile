@@ -3,13 +3,14 @@ READY := .venv/.ready
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 PYTHON ?= python3
 EMULATORS := .venv/emulators
+OLDEST_RAY := .venv/oldest-ray
 TORCH ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
 DEVICE := cuda
 
-.PHONY: help env demo test test-slow test-gpu lint check docs bench wheel
+.PHONY: help env demo test test-slow test-oldest-ray test-gpu lint check docs bench wheel
 
 help: ## List these tasks
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
 
 env: $(READY) ## Build .venv (TORCH=cpu or cuda; the default follows nvidia-smi)
 
@@ -48,6 +49,11 @@ test-slow: $(READY) ## Run the long scenarios, and the storage tests on emulator
 	  npm install --silent --no-save --no-package-lock --no-audit --no-fund --ignore-scripts \
 	  --prefix $(EMULATORS) azurite@3.35.0 # later ones need Node.js 22; without npm its tests are skipped
 	$(BIN)/python -m pytest -m slow
+
+test-oldest-ray: $(READY) ## Run the main job on the oldest Ray that pyproject.toml allows
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(OLDEST_RAY) \
+	  ray==$$(sed -n 's/.*"ray\[.*>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/$(OLDEST_RAY) $(BIN)/python -m pytest tests/cluster/test_supported_versions.py
 
 test-gpu: ## Check training and inference on a GPU, in eight minutes (DEVICE=cpu tries the checks)
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m pytest tests/gpu --device $(DEVICE)
