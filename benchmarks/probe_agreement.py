@@ -66,7 +66,7 @@ def main() -> None:
     labels, fitted = data.labels, len(data.images.train)
     if labels.ndim == 1:
         labels = np.where(labels[:, None] == np.unique(labels), svm.POSITIVE, svm.NEGATIVE)
-    files = [*data.images.train, *data.images.val]
+    files = data.files
     batches = list(load_own_share(files, config, world, configured_preprocessing(config)))
     print("| Backbone | Noise | SVMs | probe.fast |\n" + "| --- " * 4 + "|")
     for name in args.backbones:

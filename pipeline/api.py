@@ -85,6 +85,7 @@ __all__ = [
 Result = dict[str, Any]
 
 _SHARED_WITH_FEW_SHOT = (
+    "labels.",
     "cluster.",
     "tracking.",
     "data.image_size",
@@ -148,7 +149,7 @@ def adapt(
 
     It shards the images, and trains with the recipe "adapt". Returns what `pretrain` does. Its
     `metrics` have `search_recall` and `start_search_recall` and, given `labels`, the few-shot
-    scores `top1` and `start_top1`.
+    scores `top1` and `start_top1`, or `mAP` and `start_mAP` if images have several labels.
     """
     given = arguments.overrides(settings) | (
         {"init.backbone": os.fspath(backbone)} if backbone else {}
@@ -322,6 +323,9 @@ def transfer(
             "the labelled dataset (see docs/own-tasks.md, docs/detection.md or docs/transfer.md)",
         ),
     ],
+    label_column: Annotated[
+        str | None, Arg("COLUMN", "the table's column of labels (default: found by its name)")
+    ] = None,
     name: NewRunName = None,
     recipe: RecipeName = None,
     settings: Overrides = None,
@@ -335,7 +339,8 @@ def transfer(
     from pipeline.runtime.default_recipe import transfer_recipe
 
     recipe = recipe or transfer_recipe(task, os.fspath(backbone), Location.parse(data))
-    built_in, config = arguments.config(recipe, arguments.overrides(settings), task)
+    column = {"labels.column": label_column} if label_column else {}
+    built_in, config = arguments.config(recipe, arguments.overrides(settings) | column, task)
     from pipeline.tasks.command import transfer
 
     root, store, compute = Location.parse(data), storage_root(storage), _compute(local)

@@ -401,6 +401,19 @@ class SvmConfig:
 
 
 @dataclass(frozen=True)
+class LabelsConfig:
+    """The `labels.` settings: how the labels of a classification task or a probe are read."""
+
+    column: str | None = None
+    """The table's column of labels. By default it is found by its name. `--label-column` sets
+    it."""
+    multilabel: bool | None = None
+    """Whether an image can have several labels. By default the labels decide, and the command stops
+    if they are ambiguous. With true, cells are split at the first of `|`, `;`, `,` and a space that
+    they have."""
+
+
+@dataclass(frozen=True)
 class FewShotConfig:
     """The `few_shot.` settings: the draws of the `few-shot` task."""
 
@@ -541,5 +554,6 @@ class Config:
     tracking: TrackingConfig = TrackingConfig()
     few_shot: FewShotConfig = FewShotConfig()
     adapt: AdaptConfig = AdaptConfig()
+    labels: LabelsConfig = LabelsConfig()
     auto: tuple[str, ...] = ()
     """The keys that were given as `auto`. The backbone or the dataset decides their values."""

@@ -12,6 +12,7 @@ CLASSIFIER_KEYS = (
     *TRAINING_KEYS,
     *CROP_KEYS,
     *("data.min_crop_area", "data.jitter", "data.shuffle_window", "data.cache_", "data.fraction"),
+    "labels.",
 )
 DETECTOR_KEYS = (*TRAINING_KEYS, "detection.")
 
@@ -28,7 +29,7 @@ class TaskEntry:
     title: str
     """Its heading in the report."""
     metrics: tuple[str, ...]
-    """The metrics that the report shows."""
+    """The metrics that the report shows. A run need not have all of them."""
     keys: tuple[str, ...]
     """The settings that it reads, beside those that every task reads."""
     dataset_key: str = "root"
@@ -114,8 +115,8 @@ TRANSFER_TASKS = {
     "few-shot": TaskEntry(
         "pipeline.tasks.few_shot:FewShot",
         title="Few-shot classification",
-        metrics=("top1",),
-        keys=(*CROP_KEYS, "few_shot."),
+        metrics=("top1", "mAP"),
+        keys=(*CROP_KEYS, "few_shot.", "labels."),
         neutral_keys=("train.batch_size", "train.device_batch_size"),
         own_data=True,
         dataset_key="classification",
@@ -124,7 +125,7 @@ TRANSFER_TASKS = {
     "linear": TaskEntry(
         "pipeline.tasks.classification:LinearClassification",
         title="Linear classification",
-        metrics=("top1",),
+        metrics=("top1", "mAP"),
         keys=CLASSIFIER_KEYS,
         neutral_keys=("train.device_batch_size",),
         own_data=True,
@@ -134,7 +135,7 @@ TRANSFER_TASKS = {
     "finetune": TaskEntry(
         "pipeline.tasks.classification:FineTunedClassification",
         title="Fine-tuned classification",
-        metrics=("top1",),
+        metrics=("top1", "mAP"),
         keys=(*CLASSIFIER_KEYS, "model.freeze"),
         own_data=True,
         dataset_key="classification",

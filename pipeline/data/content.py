@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from pipeline.data.file_stamps import stamp_files
-from pipeline.data.image_set import ImageSet, Reject, count_shared, read_image_file
+from pipeline.data.image_set import ImageSet, Reject, read_image_file
 from pipeline.data.images.decoding import BadImageError, dimensions, is_deep, undeclared_span
 from pipeline.data.images.value_range import SAMPLED_IMAGES, ValueRange
 from pipeline.data.sources.files import read_in_order
@@ -24,6 +25,7 @@ FILES_PER_JOB = 1000
 MOST_JOBS_ON_DRIVER = 2
 
 Job = TypeVar("Job")
+Item = TypeVar("Item")
 _Row = tuple[int, str, str]
 """A file's position, its checksum, and why it is no image. The last two may be empty."""
 
@@ -115,6 +117,11 @@ class Hasher:
     dry: bool = False
     """If true, nothing is written to the storage, and this node's cache takes the results."""
 
+    @property
+    def scratch(self) -> Location:
+        """Where to keep files that are derived from the inputs."""
+        return self.storage if self.storage and not self.dry else _node_cache()
+
     def cached(
         self, key: object, stamp: Callable[[], str | None], compute: Callable[[], Any]
     ) -> Any:
@@ -157,9 +164,13 @@ class Hasher:
 
     def _files(self, key: object, stamp: str | None) -> list[Location]:
         """Returns where a value may be cached: in the storage, then in this node's cache."""
-        node = Location.parse(os.environ.get("VIRTEX_CACHE") or "~/.cache/virtex")
         name = f"checksums/v{FORMAT_VERSION}-{checksum(ascii((key, stamp)).encode())[:32]}.json"
-        return [place / name for place in (self.storage, node) if place and stamp]
+        return [place / name for place in (self.storage, _node_cache()) if place and stamp]
+
+
+def _node_cache() -> Location:
+    """Returns this node's cache folder."""
+    return Location.parse(os.environ.get("VIRTEX_CACHE") or "~/.cache/virtex")
 
 
 @dataclass(frozen=True)
@@ -216,8 +227,18 @@ class ImageFiles:
     val: Sequence[Location]
     hasher: Hasher
     survey: Survey
-    shared: int
-    """How many of the evaluation images have the bytes of a training image."""
+    copies: Sequence[int]
+    """The positions in `val` of the images that have the bytes of a training image."""
+
+    @property
+    def shared(self) -> int:
+        """The number of `copies`."""
+        return len(self.copies)
+
+    def without_copies(self, items: Sequence[Item]) -> list[Item]:
+        """Returns those items, one for each evaluation image, whose image is not in training."""
+        copies = set(self.copies)
+        return [item for position, item in enumerate(items) if position not in copies]
 
     @staticmethod
     def read(
@@ -234,21 +255,24 @@ class ImageFiles:
             if current:
                 survey.merge(current.survey)
 
-            def checksums(split: str, own: Sequence[Location]) -> Iterator[str]:
+            def checksums(split: str, own: Sequence[Location]) -> Iterator[tuple[int, str]]:
                 rows: Iterable[_Row] = _read_files(root, own, hasher, survey, check=False)
                 if current:
                     rows = ((n, current.by_file[file], "") for n, file in enumerate(own))
                 for position, each, _ in rows:
                     survey.add_checksum((split, position), each)
-                    yield each
+                    yield position, each
 
-            shared = count_shared(checksums("train", train), filter(None, checksums("val", val)))
-            return asdict(survey) | {"shared": shared}
+            unseen = defaultdict[str, list[int]](list)
+            for position, each in checksums("val", val):
+                unseen[each] += [position] if each else []
+            copies = [n for _, each in checksums("train", train) for n in unseen.pop(each, ())]
+            return asdict(survey) | {"copies": sorted(copies)}
 
         files = [*train, *val]
-        key = "files", len(train), _paths_hash(files)
+        key = "files and copies", len(train), _paths_hash(files)
         found = hasher.cached(key, lambda: stamp_locations(files), compute)
-        return ImageFiles(root, train, val, hasher, Survey.from_json(found), found["shared"])
+        return ImageFiles(root, train, val, hasher, Survey.from_json(found), found["copies"])
 
     def require_unchanged(self) -> None:
         """Raises InputChangedError if an image no longer has the bytes that were hashed."""

@@ -235,6 +235,8 @@ class ImageSet:
     """Each class's id in the annotation file, if it has one."""
     notes: tuple[str, ...] = ()
     """What the user should know about how the files were read."""
+    labels_are_cells: bool = False
+    """True if each label is the text of a table's cell, which may join several."""
 
     @property
     def tars(self) -> Sequence[Tar]:

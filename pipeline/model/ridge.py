@@ -1,5 +1,7 @@
 """Ridge regression, for the probes, `few-shot`, adaptation's targets and the search head."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -35,3 +37,10 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
     places = torch.stack([torch.arange(len(labels), device=labels.device), labels])
     ones = torch.ones(len(labels), device=labels.device)
     return torch.sparse_coo_tensor(places, ones, (len(labels), classes), check_invariants=True)
+
+
+def multi_hot(labels: Sequence[Sequence[int]], classes: int) -> Tensor:
+    """Returns the sparse outputs (images, classes) of images with any number of labels."""
+    pairs = [(row, label) for row, own in enumerate(labels) for label in own]
+    places, size = torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T, (len(labels), classes)
+    return torch.sparse_coo_tensor(places, torch.ones(len(pairs)), size, check_invariants=True)

@@ -109,7 +109,7 @@ def _find_probe(config: Config, hasher: Hasher) -> tuple[ProbeData | None, Confi
         return None, config
     root = Location.parse(config.probe.data)
     try:
-        probe = open_probe(root, hasher, fast=config.probe.fast)
+        probe = open_probe(root, hasher, config.labels, fast=config.probe.fast)
     except UsageError as error:
         raise UsageError(f"probe.data must be a VOCdevkit, or labelled images. {error}") from error
     return probe, replace(config, probe=replace(config.probe, data=str(root)))

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.config import TIMM, Config
+from pipeline.config import TIMM, Config, LabelsConfig
 from pipeline.data.content import Hasher, ImageFiles
-from pipeline.data.image_set import too_many_rejected
+from pipeline.data.image_set import Sample, too_many_rejected
 from pipeline.data.seeds import generator
 from pipeline.data.sources import voc
-from pipeline.data.sources.labelled import LabelledDataset, class_folder_splits
+from pipeline.data.sources.labelled import GivenSplits, LabelledDataset, require_classes
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
@@ -75,7 +75,12 @@ class ProbeData:
     """A fingerprint of the labels, or of the file list."""
     images: ImageFiles
     labels: np.ndarray
-    """Each image's class as (images,), or VOC's labels as (images, classes)."""
+    """Each image's class as (images,), or several labels as (images, classes)."""
+
+    @property
+    def files(self) -> list[Location]:
+        """The images that have `labels`: all but the copies of training images in validation."""
+        return [*self.images.train, *self.images.without_copies(self.images.val)]
 
     @property
     def metric(self) -> str:
@@ -88,16 +93,25 @@ class ProbeData:
         return fingerprint([self.identity, self.images.survey.digest])
 
 
-def open_probe(root: Location, hasher: Hasher, *, fast: bool = False) -> ProbeData:
+def open_probe(
+    root: Location,
+    hasher: Hasher,
+    labels: LabelsConfig = LabelsConfig(),  # noqa: B008
+    *,
+    fast: bool = False,
+) -> ProbeData:
     """Reads a VOCdevkit, or any labelled images that `virtex transfer` reads, but no test split."""
     if voc.find_year(root, 2007):
         data = VocLabels.read(root, "train", "val")
         images = ImageFiles.read(root, data.summary.train_files, data.summary.eval_files, hasher)
+        data = data.without_copies(images)
         return ProbeData(data.summary.identity, images, data.labels)
-    splits = class_folder_splits(root, use_test=False)
-    if len(splits) == 1:
-        held_out = LabelledDataset.read(root, hasher, use_test=False)
-        splits = [held_out.train, held_out.val]
+    given = GivenSplits.read(root, hasher, labels, use_test=False)
+    splits, multilabel = [given.train, *filter(None, [given.val])], given.multilabel
+    require_classes(given.train.classes, splits[-1].samples(), root)
+    if not given.val:
+        held_out = LabelledDataset.read(root, hasher, labels, use_test=False)
+        splits, multilabel = [held_out.train, held_out.val], held_out.multilabel
     train, val = (
         heapq.nsmallest(most, split.samples(), key=lambda sample: fingerprint(sample.source))
         for split, most in zip(
@@ -105,8 +119,27 @@ def open_probe(root: Location, hasher: Hasher, *, fast: bool = False) -> ProbeDa
         )
     )
     images = ImageFiles.read(root, [s.file for s in train], [s.file for s in val], hasher)
-    labels = np.unique([sample.label for sample in train + val], return_inverse=True)[1]
-    return ProbeData(fingerprint([split.identity for split in splits]), images, labels)
+    samples, identity = train + images.without_copies(val), [split.identity for split in splits]
+    found = _label_array(samples, multilabel=multilabel)
+    if len(samples) == len(train) or (
+        multilabel and not any(svm.can_be_scored(*np.split(own, [len(train)])) for own in found.T)
+    ):
+        raise UsageError(f"{root} needs labelled validation images that are not in training.")
+    if images.copies or multilabel or labels.multilabel is not None:
+        identity.append(fingerprint([multilabel, [each.categories for each in samples]]))
+    return ProbeData(fingerprint(identity), images, found)
+
+
+def _label_array(samples: list[Sample], *, multilabel: bool) -> np.ndarray:
+    """Returns the samples' labels in the form of `ProbeData.labels`."""
+    names = [name for sample in samples for name in sample.categories]
+    classes, numbers = np.unique(names, return_inverse=True)
+    if not multilabel:
+        return numbers
+    labels = np.full((len(samples), len(classes)), svm.NEGATIVE, np.int8)
+    rows = np.repeat(np.arange(len(samples)), [len(sample.categories) for sample in samples])
+    labels[rows, numbers] = svm.POSITIVE
+    return labels
 
 
 class LabelledProbe:
@@ -121,8 +154,7 @@ class LabelledProbe:
         steps = configured_preprocessing(config)
         if not config.model.backbone.startswith(TIMM):
             steps = replace(steps, crop=RESNET_CROP)
-        images, unreadable = data.images, dict[int, str]()
-        files = [*images.train, *images.val]
+        images, files, unreadable = data.images, data.files, dict[int, str]()
         self._batches = list(load_own_share(files, config, world, steps, unreadable=unreadable))
         require_unchanged(images, world)
         left_out = sorted(position for own in world.gather(unreadable) for position in own)
@@ -168,8 +200,8 @@ def labelled_score(
 ) -> Score:
     """Fits a classifier to the first `fitted` images, and returns its score on the others.
 
-    VOC gets one SVM per class, unless `probe.fast` is set. Otherwise rank 0 fits one ridge
-    regression, whose closed form is quick for many classes. Every rank calls this.
+    Multi-label data gets one SVM per class, unless `probe.fast` is set. Otherwise rank 0 fits one
+    ridge regression, whose closed form is quick for many classes. Every rank calls this.
     """
     if not features.isfinite().all():
         return NO_SCORE
@@ -188,7 +220,7 @@ def _ridge_accuracy(features: Tensor, labels: np.ndarray, fitted: int) -> Score:
 
 
 def _ridge_mean_ap(features: Tensor, labels: np.ndarray, fitted: int) -> Score:
-    """Returns the mAP of one ridge regression for all VOC classes that can be scored."""
+    """Returns the mAP of one ridge regression for all classes that can be scored."""
     usable = [svm.can_be_scored(each[:fitted], each[fitted:]) for each in labels.T]
     known, scored = np.split(labels[:, usable], [fitted])
     targets = torch.from_numpy(known == svm.POSITIVE)  # as for the SVMs, difficult is negative here

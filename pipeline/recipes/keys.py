@@ -60,6 +60,7 @@ POINTERS = (
     "adapt.keep_images",
     "adapt.text_encoder",
     "init.",
+    "labels.",
     "datasets.",
     "study.",
 )
@@ -67,7 +68,10 @@ POINTERS = (
 _BACKBONE = ("model.backbone", "model.pixel_", "model.zero_init_residual", "model.imagenet_weights")
 _SHARED = (*_BACKBONE, "data.value_range", "train.seed", "train.precision")
 
-INHERITED = (*OPERATIONAL, *_SHARED, "data.image_size", "svm.", "few_shot.", "detection.")
+INHERITED = (
+    *(*OPERATIONAL, *_SHARED, "data.image_size"),
+    *("svm.", "few_shot.", "detection.", "labels."),
+)
 """What a transfer task takes from the top of a recipe. The rest there describes pretraining."""
 
 _EVERY_TRANSFER = (
@@ -86,7 +90,7 @@ def _read_by(entry: TaskEntry) -> tuple[str, ...]:
 READ_BY: dict[str, tuple[str, ...]] = {
     PRETRAIN: (
         *("model.", "init.", "adapt.", "data.", "train.", "optim.", "probe.", "svm."),
-        *("datasets.captions", "caption.previews", "cluster.", "tracking."),
+        *("labels.", "datasets.captions", "caption.previews", "cluster.", "tracking."),
     ),
     CAPTIONING: (
         *("caption.beam", "caption.max_images", "train.precision", "train.device_batch_size"),

@@ -17,7 +17,13 @@ from pipeline.task_table import TRANSFER_TASKS
 Kind = Literal["record", "result", "study", "config", "recipe", "manifest", "weights"]
 Stored = dict[str, Any]
 
-_KEYS_AFTER_0_2 = ("adapt.", "data.exclude_val_of", "optim.layer_decay", "optim.conv_lr_scale")
+_KEYS_AFTER_0_2 = (
+    "adapt.",
+    "labels.",
+    "data.exclude_val_of",
+    "optim.layer_decay",
+    "optim.conv_lr_scale",
+)
 
 
 def migrate(kind: Kind, stored: Stored, file: object) -> Stored:

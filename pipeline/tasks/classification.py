@@ -6,12 +6,13 @@ gives each its schedule.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,12 +33,19 @@ from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
 from pipeline.model.classifier import Classifier, HeadSpec, best_classes
 from pipeline.model.formats.native import save_classifier
+from pipeline.model.ridge import multi_hot
 from pipeline.runs.run import Run
 from pipeline.runtime.compute import Compute
 from pipeline.runtime.preflight import require_batch_statistics, require_cache
 from pipeline.task_table import TRANSFER_TASKS
 from pipeline.tasks.base import PreparedTask, RunContext
-from pipeline.tasks.labelled import LabelledTask, class_scores, mean_class_top1
+from pipeline.tasks.labelled import (
+    LabelledTask,
+    average_precisions,
+    class_scores,
+    mean_class_top1,
+    multilabel_scores,
+)
 from pipeline.train.device import choose_precision
 from pipeline.train.loader import Batch
 from pipeline.train.loop import train
@@ -86,8 +94,16 @@ class LinearClassification(LabelledTask):
             "rejected": len(self.labelled.left_out) + undecodable,
             **({"validation_precision": "fp32"} if in_fp32 else {}),
         }
-        training = ClassifierTraining(used, val, self.frozen, in_fp32)
+        training = ClassifierTraining(used, val, self.frozen, in_fp32, self._priors())
         return self.prepared(training.measure, config.train.total_steps(len(used)), about)
+
+    def _priors(self) -> list[float] | None:
+        """Returns the share of the training images that has each class, if it is multi-label."""
+        if not self.labelled.multilabel:
+            return None
+        images = self.labelled.train.samples()
+        counts = Counter(name for image in images for name in image.categories)
+        return [(counts[name] + 1) / (len(images) + 2) for name in self.labelled.classes]
 
 
 class FineTunedClassification(LinearClassification):
@@ -114,15 +130,25 @@ class ClassifierLoss(nn.Module):
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the cross-entropy, summed over the batch."""
         logits = self.head(self.backbone.pooled(self.backbone.normalise(batch)))
-        return {"labels": F.cross_entropy(logits.float(), batch["labels"], reduction="sum")}
+        return {"labels": _loss(logits, batch["labels"])}
+
+
+def _targets(labels: Sequence[Sequence[int]], classes: int, *, multilabel: bool) -> Tensor:
+    """Returns each image's class as (images,) or, if it is multi-label, as (images, classes)."""
+    return multi_hot(labels, classes).to_dense() if multilabel else torch.tensor(labels)[:, 0]
+
+
+def _loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Returns the summed cross-entropy: of a softmax, or of each class's sigmoid."""
+    loss = F.cross_entropy if targets.ndim == 1 else F.binary_cross_entropy_with_logits
+    return loss(logits.float(), targets, reduction="sum")
 
 
 class Validation(NamedTuple):
-    """A validation's top-1 and top-5 in percent and its loss, and the classes of its images."""
+    """A validation's scores in percent and its loss, and the result's fields on each class."""
 
     metrics: Metrics
-    labels: np.ndarray
-    predicted: np.ndarray
+    details: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -133,13 +159,18 @@ class ClassifierTraining:
     val: Subset
     frozen: bool
     validates_in_fp32: bool
+    priors: Sequence[float] | None
+    """How common each class is, if an image can have several."""
 
     def measure(self, backbone: Backbone, config: Config, run: Run, world: World) -> Outcome:
         """Trains a classifier on the backbone, stores it, and returns its validation scores."""
         torch.manual_seed(seed_for("classifier", config.train.seed))
         precision = "fp32" if self.validates_in_fp32 else config.train.precision
-        head = HeadSpec(precision=choose_precision(precision, world.device).name)
-        model = Classifier(backbone, self.train.classes, head)
+        multilabel, classes = self.priors is not None, self.train.classes
+        head = HeadSpec(False, multilabel, choose_precision(precision, world.device).name)
+        model = Classifier(backbone, classes, head)
+        if multilabel:  # else the first steps would only learn that most classes are absent
+            model.head.bias.detach().copy_(torch.tensor(self.priors).logit())
         loss = ClassifierLoss(model, frozen=self.frozen)
         if not self.frozen:
             backbone.freeze(config.model.freeze, config.model.freeze_batch_norm)
@@ -149,8 +180,11 @@ class ClassifierTraining:
             views, labels = [], []
             for sample, _ in training_views(reader, step, slots, config.data, config.train.seed):
                 views.append(sample.image)
-                labels += sample.labels
-            targets = {"labels": torch.tensor(labels), "count": torch.tensor(float(len(labels)))}
+                labels.append(sample.labels)
+            targets = {
+                "labels": _targets(labels, len(classes), multilabel=multilabel),
+                "count": torch.tensor(float(len(labels))),
+            }
             return stack_views(views, jitter=config.data.jitter > 0) | targets
 
         validate = lru_cache(maxsize=1)(lambda step: _validate(model, val, config, world))
@@ -161,38 +195,44 @@ class ClassifierTraining:
         if world.is_rank_zero:
             save_classifier(model, run.model)
         last = validate(state.step)  # computed again only if the run resumed after its last step
-        details = class_scores(model.classes, last.labels, last.predicted[None])
-        balanced = {"mean_class_top1": mean_class_top1(details["per_class"])}
-        metrics = state.metrics | last.metrics | balanced
-        return Outcome(state.step, metrics, {"seconds": state.seconds} | details)
+        metrics = state.metrics | last.metrics
+        if not multilabel:
+            metrics["mean_class_top1"] = mean_class_top1(last.details["per_class"])
+        return Outcome(state.step, metrics, {"seconds": state.seconds} | last.details)
 
 
 def _validate(model: Classifier, images: StoredImages, config: Config, world: World) -> Validation:
     """Scores the classifier on all ranks' validation images. It must be in eval mode."""
-    preprocessing = model.backbone.preprocessing
-    label_of = {name: label for label, name in enumerate(model.classes)}
+    preprocessing, classes = model.backbone.preprocessing, model.classes
+    label_of, multilabel = {name: n for n, name in enumerate(classes)}, model.head_spec.multilabel
 
-    def load(image: Sample) -> tuple[np.ndarray, int]:
-        return preprocessing.pixels(image.read()), label_of[image.label]
+    def load(image: Sample) -> tuple[np.ndarray, list[int]]:
+        return preprocessing.pixels(image.read()), [label_of[name] for name in image.categories]
 
-    def collate(loaded: list[tuple[np.ndarray, int]]) -> Batch:
+    def collate(loaded: list[tuple[np.ndarray, list[int]]]) -> Batch:
         crops, labels = zip(*loaded, strict=True)
-        return stack_pixels(list(crops)) | {"labels": torch.tensor(labels)}
+        targets = _targets(labels, len(classes), multilabel=multilabel)
+        return stack_pixels(list(crops)) | {"labels": targets}
 
     def classify(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        logits = model(model.backbone.normalise(batch))
-        losses = F.cross_entropy(logits.float(), batch["labels"], reduction="none")
-        return batch["labels"].clone(), best_classes(logits), losses
+        logits, targets = model(model.backbone.normalise(batch)), batch["labels"]
+        kept = logits.float() if multilabel else best_classes(logits)
+        return targets.clone(), kept, _loss(logits, targets)[None]
 
     size, workers = config.train.device_batch_size, config.data.loader_workers
     batches = image_batches(images, load, size, world, workers=workers, collate=collate)
     outputs = [each for _, each in map_images(classify, batches, world, model.head_spec.precision)]
     shares = world.gather([[part.cpu().numpy() for part in each] for each in outputs])
-    labels, best, losses = map(np.concatenate, zip(*chain(*shares), strict=True))
-    right = best == labels[:, None]  # (images, up to 5)
+    labels, found, losses = map(np.concatenate, zip(*chain(*shares), strict=True))
+    loss = {"val_loss": float(losses.sum(dtype=np.float64)) / len(labels)}
+    if multilabel:
+        positives = [np.flatnonzero(each).tolist() for each in labels.T]
+        precisions = average_precisions(found.T, positives)
+        details = multilabel_scores(classes, positives, precisions)
+        return Validation({"mAP": float(np.nanmean(precisions))} | loss, details)
+    right = found == labels[:, None]  # (images, up to 5)
     metrics = {
         "top1": 100 * int(right[:, 0].sum()) / len(labels),
         "top5": 100 * int(right.sum()) / len(labels),
-        "val_loss": float(losses.mean(dtype=np.float64)),
     }
-    return Validation(metrics, labels, best[:, 0])
+    return Validation(metrics | loss, class_scores(classes, labels, found[None, :, 0]))

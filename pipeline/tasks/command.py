@@ -106,7 +106,8 @@ def run_transfer(
             _warn_of_unfit_settings(plan)
         steps = backbone.preprocessing().with_settings(config.data)
         steps = steps.fitted_to_spans(data.images.survey.spans, data.root)
-        warn_of_shared(data.images.shared, data.summary.eval_images, data.root)
+        unscored = len(data.images.val) - data.summary.eval_images  # copies that it leaves out
+        warn_of_shared(max(0, data.images.shared - unscored), data.summary.eval_images, data.root)
         supervised = backbone.kind == "imagenet"
         ready = data.prepare(RunContext(config, run.storage, compute, placement, supervised, steps))
         facts = {

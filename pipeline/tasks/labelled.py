@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from pipeline.config import Config
 from pipeline.data.content import ImageFiles
-from pipeline.data.sources.labelled import LabelledDataset, dataset_name
+from pipeline.data.sources.labelled import LabelledDataset, dataset_name, multilabel_error
 from pipeline.errors import count_with_noun
 from pipeline.task_table import TRANSFER_TASKS
+from pipeline.tasks import svm
 from pipeline.tasks.base import DatasetSummary, Measure, PreparedTask, TransferTask
 from pipeline.train.automatic import with_automatic_values
 
@@ -25,13 +26,15 @@ MOST_CLASSES_IN_MATRIX = 100
 
 
 class LabelledTask(TransferTask):
-    """A task on images with one label each, in any layout. They need no validation set."""
+    """A task on labelled images in any layout. They need no validation set."""
 
     def read_dataset(self, config: Config) -> DatasetSummary:
         """Reads the labels and hashes the images, and holds some out if none are for validation."""
         keep_order = not TRANSFER_TASKS[self.name].own_data
-        self.labelled = data = LabelledDataset.read(self.root, self.hasher, keep_order=keep_order)
-        train, val = data.files.train, data.files.val
+        data = LabelledDataset.read(self.root, self.hasher, config.labels, keep_order=keep_order)
+        if data.multilabel and keep_order:  # the paper's protocols score top-1
+            raise multilabel_error(self.root)
+        self.labelled, train, val = data, data.files.train, data.val.files()
         return DatasetSummary(data.identity, len(train), len(val), (), train, val)
 
     def hash_images(self) -> ImageFiles:
@@ -55,7 +58,11 @@ class LabelledTask(TransferTask):
                 "%s has no validation set, so %s are held out: see the run's validation.csv.",
                 *(self.root, count_with_noun(self.summary.eval_images, "image")),
             )
-        scored = sorted((str(image.file), image.label) for image in data.val.samples())
+        scored = sorted(
+            (str(image.file), label)
+            for image in data.val.samples()
+            for label in image.categories or ("",)
+        )
         lists: dict[str, list[tuple[str, ...]]] = {"validation": [("image", "label"), *scored]}
         if data.left_out:
             lists["left_out"] = [
@@ -65,8 +72,9 @@ class LabelledTask(TransferTask):
         facts = {
             "dataset_name": dataset_name(self.root),
             "classes": len(data.classes),
+            "multilabel": data.multilabel,
             "held_out": data.held_out,
-            "eval_images_also_in_training": self.images.shared,
+            "eval_images_also_in_training": data.also_in_training,
             "rejected": len(data.left_out),
         }
         return PreparedTask(measure, steps, facts | about, lists)
@@ -108,6 +116,40 @@ def class_scores(
         "omitted_classes": len(classes) - len(shown),
     }
     return {"per_class": per_class, "confusion": confusion}
+
+
+def positives_by_class(labels: Sequence[Sequence[int]], classes: int) -> list[list[int]]:
+    """Returns the positions of each class's images, given the classes of each image."""
+    positives: list[list[int]] = [[] for _ in range(classes)]
+    for position, own in enumerate(labels):
+        for label in own:
+            positives[label].append(position)
+    return positives
+
+
+def average_precisions(logits: Iterable[np.ndarray], positives: Sequence[list[int]]) -> np.ndarray:
+    """Returns each class's AP in percent from its logits (images,); NaN without a positive."""
+    found = np.full(len(positives), np.nan)
+    for label, (values, own) in enumerate(zip(logits, positives, strict=True)):
+        if own and np.isfinite(values).all():
+            truth = np.full((len(values), 1), svm.NEGATIVE)
+            truth[own] = svm.POSITIVE
+            (found[label],) = svm.precisions_of([values], truth)
+        elif own:  # training has diverged
+            found[label] = 0
+    return found
+
+
+def multilabel_scores(
+    classes: Sequence[str], positives: Sequence[list[int]], precisions: np.ndarray
+) -> dict[str, Any]:
+    """Returns the `per_class` and `classes_without_positives` fields of a multi-label result."""
+    per_class = {
+        name: {"AP": float(precision) if own else None, "images": len(own)}
+        for name, own, precision in zip(classes, positives, precisions, strict=True)
+    }
+    unscored = [name for name, own in per_class.items() if not own["images"]]
+    return {"per_class": per_class, "classes_without_positives": unscored}
 
 
 def mean_class_top1(per_class: dict[str, Any]) -> float:

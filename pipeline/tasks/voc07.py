@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -39,6 +39,13 @@ class Voc07(TransferTask):
         """Reads the labels of VOC2007's trainval and test splits."""
         self.labels = VocLabels.read(self.root)
         return self.labels.summary
+
+    def hash_images(self) -> ImageFiles:
+        """Hashes the images, and leaves out the test images that are copies of training images."""
+        images = super().hash_images()
+        self.labels = self.labels.without_copies(images)
+        self.summary = self.labels.summary
+        return images
 
     def prepare(self, context: RunContext) -> PreparedTask:
         """Returns the SVM evaluation, which trains no weights."""
@@ -76,6 +83,22 @@ class VocLabels:
             identity, edge, len(files) - edge, train_files=files[:edge], eval_files=files[edge:]
         )
         return VocLabels(summary, classes, files, labels)
+
+    def without_copies(self, images: ImageFiles) -> VocLabels:
+        """Returns the data without the images to score on that are also fitted on."""
+        if not images.copies:
+            return self
+        edge, val = self.summary.train_images, images.without_copies(images.val)
+        labels = np.delete(self.labels, np.add(images.copies, edge), axis=0)
+        if not any(svm.can_be_scored(each[:edge], each[edge:]) for each in labels.T):
+            raise UsageError(
+                f"{images.root}: no class can be scored without the {images.shared:,} images that "
+                "are copies of training images. Give it other images to score on."
+            )
+        log.warning("Copies of training images are not scored: %d.", images.shared)
+        identity = fingerprint([self.summary.identity, images.copies])
+        summary = replace(self.summary, identity=identity, eval_images=len(val), eval_files=val)
+        return VocLabels(summary, self.classes, [*images.train, *val], labels)
 
 
 def _evaluate(

@@ -2,13 +2,17 @@
 
 import logging
 import posixpath
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from pipeline.data.image_set import Entry, ImageSet, Reject, Sample
 from pipeline.data.sources.caption_folders import stem_of
 from pipeline.data.sources.files import file_sizes
+from pipeline.data.sources.label_rows import NO_LABEL
+from pipeline.data.sources.parquet import embedded_column, is_parquet_name
 from pipeline.data.sources.paths import is_image_name, normalise_path
+from pipeline.data.sources.rows import class_name
 from pipeline.data.sources.source import Source
 from pipeline.data.sources.split_names import SPLIT_WORDS, split_in_path, splits_of_folders
 from pipeline.data.sources.tables import is_table_name, read_table_folder
@@ -26,7 +30,11 @@ LABEL_LAYOUTS = (
 
 def read_labelled_folder(source: Source) -> list[ImageSet]:
     """Reads the labels of a folder. Its tables come before its class folders."""
-    return _read_folder(source, sorted(source.paths()), "", ())
+    paths = sorted(source.paths())
+    parquet = next(filter(is_parquet_name, paths), None)
+    if parquet and embedded_column(source.place / parquet, source.columns):
+        return []  # it is laid out as on the Hugging Face hub, which another reader knows
+    return _read_folder(source, paths, "", ())
 
 
 def _read_folder(
@@ -38,8 +46,8 @@ def _read_folder(
     """
     folder, inside = source.place, _image_folders(paths)
     tables = read_table_folder(source, paths)
-    if tables and (split == "test" or _covers_folder(tables, folder, paths)):
-        return [replace(each, name=split or each.name) for each in tables]
+    if tables and (own_sets := tables if split == "test" else _covering(tables, folder, paths)):
+        return [replace(each, name=split or each.name) for each in own_sets]
 
     is_bare = not any("/" not in path and is_image_name(path) for path in paths)
     if len(inside) == 1 and is_bare and _is_wrapper(*next(iter(inside.items())), split):
@@ -58,17 +66,19 @@ def _read_folder(
             sets += _read_folder(below, inside[name], splits[name], sets[0].classes)
         return sets
 
-    if not (split or tables) and (
-        unread := [p for p in paths if "/" not in p and is_table_name(p)]
+    if (
+        inside
+        and not (split or tables)
+        and (unread := [p for p in paths if "/" not in p and is_table_name(p)])
     ):
         log.warning(
-            "The classes are the names of the folders, because %s has no columns for images "
-            'and a "label".',
+            "The classes are the names of the folders, because no labels of images were found in "
+            "%s. To use a column, pass --label-column.",
             _listed(folder, unread),
         )
     if split in ("", "train"):
         _warn_of_shared_subfolders(folder, inside)
-    classes = classes or tuple(sorted(set(map(normalise_path, inside))))
+    classes = classes or tuple(sorted(set(filter(None, map(_class_of, inside)))))
     identity = fingerprint([classes, file_sizes(folder, paths)])
     return [ImageSet(split, folder, identity, _class_entries(folder, paths), classes)]
 
@@ -81,9 +91,14 @@ def _image_folders(paths: Iterable[str]) -> dict[str, list[str]]:
     return {name: own for name, own in sorted(inside.items()) if any(map(is_image_name, own))}
 
 
+def _class_of(folder: str) -> str:
+    """Returns the class that a folder's name stands for; none for one of unlabelled images."""
+    return "" if folder.lower() in NO_LABEL else class_name(normalise_path(folder))
+
+
 def _class_entries(folder: Location, paths: list[str]) -> list[Entry]:
     """Lists the images in class folders as samples, and what else could be an image as rejects."""
-    labels = {name: (normalise_path(name),) for name in _image_folders(paths)}
+    labels = {name: (own,) for name in _image_folders(paths) if (own := _class_of(name))}
     others = [path for path in paths if not is_image_name(path)]
     stems = {stem_of(path) for path in paths if is_image_name(path)} if others else set()
     samples, rejects = list[Entry](), list[Entry]()
@@ -122,19 +137,19 @@ def _split_folders(root: Location, inside: dict[str, list[str]]) -> dict[str, st
     return {}
 
 
-def _covers_folder(tables: Sequence[ImageSet], folder: Location, paths: list[str]) -> bool:
-    """False if a folder's tables list only a few of its images, labelled as by their folders.
+def _covering(tables: list[ImageSet], folder: Location, paths: list[str]) -> list[ImageSet]:
+    """Returns a folder's tables, with the images that they omit as rejects.
 
-    Otherwise the tables count, and the images that they omit or relabel get a warning.
+    Returns none if they list only a few of its images, labelled as by their folders.
     """
-    labels = {sample.file: sample.label for table in tables for sample in table.samples()}
-    classes = set(labels.values()) - set(SPLIT_WORDS)
+    labels = {sample.file: sample.categories for table in tables for sample in table.samples()}
+    classes = {label for own in labels.values() for label in own} - set(SPLIT_WORDS)
     omitted, relabelled, agreeing = [], [], 0
     for path in filter(is_image_name, paths):
-        parent = normalise_path(posixpath.basename(posixpath.dirname(path)))
-        if (label := labels.get(folder / path)) is None:
+        parent = _class_of(posixpath.basename(posixpath.dirname(path)))
+        if (own := labels.get(folder / path)) is None:
             omitted += [path] if split_in_path(posixpath.dirname(path)) != "test" else []
-        elif parent == label:
+        elif any(parent in (cell, *re.split("[|;, ]+", cell)) for cell in own):
             agreeing += 1
         elif parent in classes:
             relabelled.append(path)
@@ -145,20 +160,28 @@ def _covers_folder(tables: Sequence[ImageSet], folder: Location, paths: list[str
             "To use just those, give the table in place of the folder.",
             *(files, len(labels), len(labels) + len(omitted)),
         )
-        return False
+        return []
     if len(omitted) > len(labels) and len(set(map(posixpath.dirname, omitted))) > 1:
         raise UsageError(
             f"{files} labels only {len(labels):,} of the {len(labels) + len(omitted):,} images of "
             f"{folder}. To use just those, give the table in place of the folder. To take the "
             "folders' names as the classes, move the table elsewhere."
         )
-    for names, what in (
-        (omitted, "Images without a label in the table are not used"),
-        (relabelled, "The table's label counts for images in another class's folder"),
-    ):
-        if names:
-            log.warning("%s: %s.", what, _listed(folder, names))
-    return True
+    if relabelled:
+        raise UsageError(
+            f"{files} and the class folders of {folder} disagree on the labels of "
+            f"{_listed(folder, relabelled)}. To use the table, give it in place of the folder. To "
+            "use the folders, move the table elsewhere."
+        )
+    names = {each.source for table in tables for each in table.rejects()}
+    unlisted = [
+        Reject(path, "no table gives it a label", folder=folder)
+        for path in omitted
+        if names.isdisjoint([path, posixpath.basename(path)])
+    ]
+    at = next((n for n, each in enumerate(tables) if each.name != "test"), 0)
+    extended = replace(tables[at], entries=[*tables[at].entries, *unlisted])
+    return [*tables[:at], extended, *tables[at + 1 :]]
 
 
 def _warn_of_shared_subfolders(folder: Location, inside: dict[str, list[str]]) -> None:

@@ -70,7 +70,7 @@ def read_inaturalist(source: Source) -> list[ImageSet]:
 
 
 def read_file(source: Source) -> list[ImageSet]:
-    """Reads one file: its captions, its one category for each image, or just its images."""
+    """Reads one file: its captions, the categories of each image, or just its images."""
     if source.need == "captions":
         return [_captions_set("", source)]
     file, content = source.place, read_json(source.place)
@@ -134,10 +134,8 @@ def _captions(source: Source, categories: Mapping[str, tuple[str, ...]]) -> list
 def _label_entries(
     file: Location, content: Any, classes: Mapping[str, str], folder: Location
 ) -> list[Entry]:
-    """Lists the images of a file that gives each one category. `classes` has their names by id."""
+    """Lists the images of a file with their categories. `classes` has their names by id."""
     names, labels = file_names(file, content), _classes_by_image(file, content, classes)
-    if several := next((key for key, own in labels.items() if len(own) > 1), None):
-        raise UsageError(f"{file}: image {several} has two categories. Give it one.")
     found: list[Entry] = [
         Sample(name, (), labels[key], folder=folder)
         if key in labels

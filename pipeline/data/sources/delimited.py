@@ -79,7 +79,7 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
     image, text = layout.image, layout.texts[0]
     names, split_name = layout.header, "" if split is None else layout.header[split]
     header = Header(layout.delimiter, names[image], names[text], split_name, image < text)
-    label = file.name
+    label, keeps_cells = file.name, columns.all_cells or "label" in columns.kinds
     for number, cells in _records(file, layout):
         if not "".join(cells).strip() or cells == layout.header:  # joined files repeat the header
             continue
@@ -89,7 +89,10 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
         cells += [""] * (width - len(cells))
         texts = [_parse_cell(cells[position]) for position in layout.texts]
         own_split = None if split is None else cells[split]
-        yield Row(f"{label} line {number}", cells[image], texts, flaw, header, own_split)
+        row = Row(f"{label} line {number}", cells[image], texts, flaw, header, own_split)
+        if keeps_cells:
+            row.cells = dict(zip(names, cells, strict=False))
+        yield row
 
 
 def _find_layout(file: Location, columns: Columns) -> _Layout | int:

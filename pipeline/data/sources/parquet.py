@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 import re
 from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -36,9 +37,30 @@ def parquet_rows(file: Location, columns: Columns) -> Iterator[Row]:
     """Yields the rows of a Parquet file of image names, reading only the needed columns."""
     with access_errors(file, "read"), _opened(file) as table:
         fields = Fields.find(table.schema_arrow.names, columns, str(file), "parquet")
-        label = file.name
-        for number, record in enumerate(_records(table, fields.used, ROWS_AT_ONCE), 1):
+        label, schema, column = file.name, table.schema_arrow, fields.header.text
+        classes = _class_names(schema, column) if "label" in columns.kinds else {}
+        has_bytes = any(_bytes_kind(each.type) for each in schema if each.name in fields.used)
+        records = _records(table, fields.used, IMAGES_AT_ONCE if has_bytes else ROWS_AT_ONCE)
+        for number, record in enumerate(records, 1):
+            if classes:
+                record[column] = _named(record[column], classes)
             yield fields.row(f"{label} row {number}", record)
+
+
+def _class_names(schema: Any, column: str) -> dict[object, str | None]:
+    """Returns the names of a Hugging Face `ClassLabel` column, or list of them, by number."""
+    with suppress(LookupError, TypeError, ValueError):
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return {-1: None, **dict(enumerate(feature["names"]))}
+    return {}
+
+
+def _named(cell: object, classes: dict[object, str | None]) -> object:
+    """Returns a class's number, or a list of them, as names."""
+    if isinstance(cell, list):
+        return [_named(each, classes) for each in cell]
+    return classes.get(cell, cell) if isinstance(cell, int) else cell
 
 
 @dataclass(frozen=True)

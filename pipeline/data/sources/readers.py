@@ -138,7 +138,7 @@ READERS = (
     Reader(caption_folders.read_metadata_folder, ("captions",), folders=True),
     Reader(caption_folders.read_caption_files, ("captions",), folders=True),
     Reader(tars.read_tars, ("captions", "images"), TAR_SUFFIXES, folders=True),
-    Reader(tables.read_parquet, ("captions", "images"), (".parquet",), folders=True),
+    Reader(tables.read_parquet, ("captions", "labels", "images"), (".parquet",), folders=True),
     Reader(tables.read_table_folder, ("captions",), folders=True),
     Reader(_read_json, ("captions", "labels", "images"), (".json",)),
     Reader(tables.read_table, ("captions", "labels", "images"), tuple(tables.TABLE_FORMATS)),
@@ -154,6 +154,7 @@ def open_images(
     images: Location | None = None,
     split: str | None = None,
     columns: Columns = Columns(),  # noqa: B008
+    scratch: Location | None = None,
 ) -> list[ImageSet]:
     """Reads files, folders and patterns, and returns the splits that they make together.
 
@@ -167,7 +168,7 @@ def open_images(
                     f"There is no folder {images}. Point --images at the image folder."
                 )
     places = matching_places(sources)
-    first = Source(places[0], need, images, split, _columns_for(need, columns))
+    first = Source(places[0], need, images, split, _columns_for(need, columns), scratch=scratch)
     opened = [(source, _read(source)) for source in _group_files(first, places)]
     _refuse_unused_flags(first)
     if need == "boxes":
@@ -366,6 +367,7 @@ def _join(sets: list[ImageSet]) -> ImageSet:
         Stream(partial(chain, *(each.entries for each in sets))),
         tuple(dict.fromkeys(name for each in sets for name in each.classes)),
         [pack for each in sorted(sets, key=lambda each: bool(each.tars_in)) for pack in each.packs],
+        labels_are_cells=all(each.labels_are_cells for each in sets),
     )
 
 
@@ -376,6 +378,7 @@ def _refuse_unused_flags(first: Source) -> None:
         "--image-column": first.columns.image,
         "--caption-column": first.columns.captions,
         "--split-column": first.columns.split,
+        "--label-column": first.columns.label,
     }
     for flag, value in flags.items():
         if value and flag not in first.used_flags:

@@ -35,6 +35,8 @@ class Fields:
     texts: tuple[str, ...]
     karpathy: bool = False
     """True if `filepath` is the folder of `filename`, and `cocoid` the image's id."""
+    others: tuple[str, ...] = ()
+    """Further fields that a row must have among its `cells`."""
 
     @staticmethod
     def find(names: Sequence[str], columns: Columns, where: str, kind: str) -> Fields:
@@ -65,12 +67,13 @@ class Fields:
             tuple(either or [names[image]]),
             tuple(names[position] for position in texts),
             karpathy,
+            tuple(names) if columns.all_cells else (),
         )
 
     @property
     def used(self) -> list[str]:
         """The names of all the fields that `row` reads."""
-        others = ("filepath", "cocoid") if self.karpathy else ()
+        others = ("filepath", "cocoid") if self.karpathy else self.others
         names = [*self.images, *self.texts, self.header.split, *others]
         return list(dict.fromkeys(filter(None, names)))
 
@@ -78,7 +81,9 @@ class Fields:
         """Returns a record as a row. Of a conversation, only the first answer is a caption."""
         given = next((record[name] for name in self.images if record.get(name) is not None), None)
         images = given if isinstance(given, list) else [] if given is None else [given]
-        row = Row(where, None, [], header=self.header, split=record.get(self.header.split))
+        row = Row(
+            where, None, [], header=self.header, split=record.get(self.header.split), cells=record
+        )
         for cell in (record[name] for name in self.texts if name in record):
             if talk := _read_conversation(cell):
                 images = images or talk.images

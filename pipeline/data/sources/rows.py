@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pipeline.data.image_set import Entry, Reject, Sample
@@ -17,13 +17,15 @@ LANGUAGE_TAG = r"#[A-Za-z][\w-]*"
 """The pattern of the `#zhc` in `a.jpg#zhc#0`, as translations of Flickr's captions write it."""
 _CAPTION_NUMBER = re.compile(rf"(\.\w+)(?:{LANGUAGE_TAG})?#\d+$")
 
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
+
 Kind = Literal["image", "caption", "label"]
 
 # The first pattern with a match decides. Case, spaces and punctuation do not count.
 _IMAGE_COLUMNS = (
     r"(image|img)?(file|filename|filepath|path)|(image|img|photo|picture)name",
     r"image|img|photo|picture",
-    r"(image|img|photo)id|(image|img)?url",
+    r"(image|img|photo)id|imageindex|(image|img)?url",
 )
 _ID_COLUMNS = (r"id|name",)  # in tables of captions, these are rarely the image
 _TEXT_COLUMNS = {
@@ -36,9 +38,10 @@ _TEXT_COLUMNS = {
         r"(label|class|category)name",
         r"labels?",
         r"class(es)?",
-        r"category",
+        r"category|categories",
         r"target|choice|species",
         r"(label|class|category)id",
+        r"targets|choices|tags?|findinglabels",
     ),
 }
 _SPLIT_COLUMNS = (r"split", r"set|subset|partition")
@@ -80,6 +83,8 @@ class Row:
     """Why the row has no image, if it names several."""
     unused_answers: int = 0
     """How many answers of a conversation are not the caption."""
+    cells: Mapping[str, object] = field(default_factory=dict)
+    """The whole row by column name. It is complete with `Columns.all_cells`."""
 
     def image_name(self) -> str:
         """Returns the image's file name, or "" if the row has none."""
@@ -132,8 +137,8 @@ def caption_entries(
 
 
 def class_name(written: str) -> str:
-    """Returns a name with single spaces and in one Unicode form, so that equal names match."""
-    return unicodedata.normalize("NFC", " ".join(written.split()))
+    """Returns a name with single spaces, without invisible marks and in one Unicode form."""
+    return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", written).split()))
 
 
 def image_name_in(cell: str) -> str:
@@ -153,11 +158,14 @@ class Columns:
     split: str | None = None
     kinds: tuple[Kind, Kind] = ("image", "caption")
     """What a row's `image` and `texts` hold. To read a single column, its kind is given twice."""
+    label: str | None = None
+    all_cells: bool = False
+    """True if each row must have all its `cells`."""
 
     @property
     def identity(self) -> list[object]:
         """The names, for a fingerprint."""
-        return [self.image, self.captions, *filter(None, [self.split])]
+        return [self.image, self.captions, *filter(None, [self.split, self.label])]
 
     def are_in(self, header: Sequence[str]) -> bool:
         """True if the header has columns of both kinds."""
@@ -169,21 +177,21 @@ class Columns:
         Raises UsageError if one is missing or ambiguous.
         """
         has = f"{where} has the columns {shortened_list((f'{n!r:.40}' for n in header), 20)}."
-        for name in filter(None, [self.image, *self.captions, self.split]):
+        for name in filter(None, [self.image, *self.captions, self.split, self.label]):
             if not _positions_by_name(header, name):
                 raise MissingColumnError(f'{has} There is no "{name}".{did_you_mean(name, header)}')
         found = {kind: self.candidates(header, kind) for kind in self.kinds}
-        has_flags = "caption" in self.kinds
+        flagged = self.kinds if "caption" in self.kinds else ("label",) * ("image" in self.kinds)
         if missing := [kind for kind, own in found.items() if not own]:
             ways = (
-                f"the {k} with --{k}-column" if has_flags else f'the {k} "{k}"' for k in missing
+                f"the {k} with --{k}-column" if k in flagged else f'the {k} "{k}"' for k in missing
             )
             raise MissingColumnError(f"{has} Name the one that holds {', and '.join(ways)}.")
         for kind, own in found.items():
             stems = {_normalise_column(header[position]).rstrip("0123456789") for position in own}
             if len(own) > 1 and not (kind == "caption" and (self.captions or len(stems) == 1)):
                 names = " and ".join(f'"{header[position]}"' for position in own)
-                remedy = f"Pick with --{kind}-column" if has_flags else "Rename one"
+                remedy = f"Pick with --{kind}-column" if kind in flagged else "Rename one"
                 raise UsageError(f"{has} {names} could each be the {kind}. {remedy}.")
         return found[self.kinds[0]][0], found[self.kinds[1]]
 
@@ -196,6 +204,8 @@ class Columns:
             found = _positions_by_pattern(header, _IMAGE_COLUMNS)
             only_urls = all(_normalise_column(header[n]).endswith("url") for n in found)
             return (only_urls and _positions_by_pattern(header, ids)) or found
+        if kind == "label" and self.label:
+            return _positions_by_name(header, self.label)
         if kind == "caption" and self.captions:
             named = (n for name in self.captions for n in _positions_by_name(header, name))
             return list(dict.fromkeys(named))
@@ -205,7 +215,7 @@ class Columns:
         """Returns the position of the named or detected split column, if there is one."""
         if self.split:
             return _positions_by_name(header, self.split)[0]
-        is_list = self.kinds[0] == self.kinds[1]
+        is_list = self.kinds[0] == self.kinds[1] and not self.all_cells
         return None if is_list else next(iter(_positions_by_pattern(header, _SPLIT_COLUMNS)), None)
 
 

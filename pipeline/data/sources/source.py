@@ -31,6 +31,8 @@ class Source:
     """The files that were given one by one, by their paths below `place`."""
     used_flags: set[str] = field(default_factory=set)
     """The flags that a reader has had a use for. All the sources of a command share this set."""
+    scratch: Location | None = None
+    """Where labelled images that lie inside Parquet files are unpacked to."""
 
     def at(self, place: Location) -> Source:
         """Returns the source of a file or a folder inside this one."""

@@ -10,11 +10,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import PureWindowsPath
+from urllib.parse import unquote
 
 from pipeline.data.image_set import Entry, ImageSet, Reject, Sample, Stream
 from pipeline.data.sources.delimited import delimited_rows
 from pipeline.data.sources.files import identity_of, read_in_order, text_lines, visible_names
 from pipeline.data.sources.json_files import json_file_rows, json_rows
+from pipeline.data.sources.label_rows import Locate, label_rows, label_set, labels_of
 from pipeline.data.sources.parquet import (
     embedded_column,
     has_name_column,
@@ -29,7 +31,6 @@ from pipeline.data.sources.rows import (
     MissingColumnError,
     Row,
     RowSplit,
-    class_name,
     row_splits,
 )
 from pipeline.data.sources.source import Source
@@ -60,8 +61,8 @@ _USUAL_FOLDERS = (
 _DOWNLOADABLE = {",": "csv", "\t": "tsv", "json": "json", "jsonl": "jsonl", "parquet": "parquet"}
 _RESIZING = "--image_size 256 --resize_mode keep_ratio --resize_only_if_bigger True"
 
-Locate = Callable[[str], tuple[Location, str]]
-"""Maps a name in a table to the image's folder, and to its name there."""
+_LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:(upload/\d+/)|local-files/\?d=)(.+)")
+_PREDICTION_COLUMNS = ["image", "label", "score"]
 
 
 def is_table_name(name: str) -> bool:
@@ -73,7 +74,8 @@ def is_table_name(name: str) -> bool:
 def table_rows(file: Location, columns: Columns) -> Iterator[Row]:
     """Yields a table's rows."""
     suffix = posixpath.splitext(file.name)[1].lower()
-    return TABLE_FORMATS.get(suffix, delimited_rows)(file, columns)
+    read = partial(TABLE_FORMATS.get(suffix, delimited_rows), file)
+    return label_rows(read, columns) if columns.kinds == ("image", "label") else read(columns)
 
 
 def read_table(source: Source) -> list[ImageSet]:
@@ -81,16 +83,18 @@ def read_table(source: Source) -> list[ImageSet]:
     file, found = source.place, []
     for split in splits_of_tables(source, [file]):
         found.append((split, _image_locator(source, split)))  # before a large file is hashed
-    source.uses("--images", "--image-column", "--caption-column", "--split-column")
+    source.uses(
+        "--images", "--image-column", "--caption-column", "--split-column", "--label-column"
+    )
     content, sets = identity_of(file), []
     for split, locate in found:
         columns = replace(source.columns, split=split.column)
         identity = split.identity_in(fingerprint([content, columns.identity]))
-        own = ImageSet(split.name, file, identity, Stream(partial(_entries, source, split, locate)))
         if source.need == "labels":
-            own = own.read()
-            own = replace(own, classes=tuple(sorted({each.label for each in own.samples()})))
-        sets.append(own)
+            sets.append(label_set(split.name, file, identity, _rows(source, split), locate))
+        else:
+            entries = Stream(partial(_entries, source, split, locate))
+            sets.append(ImageSet(split.name, file, identity, entries))
     return sets
 
 
@@ -157,7 +161,7 @@ def read_labels(file: Location) -> list[str]:
     if is_table_name(file.name):
         try:
             rows = table_rows(file, Columns(kinds=("label", "label")))
-            return list(dict.fromkeys(filter(None, map(_label_of, rows))))
+            return list(dict.fromkeys(label for row in rows for label in labels_of(row) or ()))
         except MissingColumnError:
             is_delimited = file.name.lower().endswith((".csv", ".tsv"))
             if not is_delimited or any(re.search('[\t,;|"]', line) for line in text_lines(file)):
@@ -173,13 +177,40 @@ def _read_parquet_file(source: Source, label: str, *, prefer_names: bool) -> lis
             return read_table(source)
     if not (column := embedded_column(file, columns)):
         return read_table(source)
-    source.uses("--image-column", "--caption-column", "--split-column")
+    source.uses("--image-column", "--caption-column", "--split-column", "--label-column")
+    if source.need == "labels":
+        return _unpacked_label_sets(replace(source, columns=replace(columns, image=column)))
     packs, sets = parquet_packs(file, label, replace(columns, image=column)), []
     for split in dict.fromkeys(pack.split for pack in packs) or [RowSplit("")]:
         named = replace(columns, split=split.column).identity  # the workers hash the rows
         identity = fingerprint(["parquet", named, split.name if split.column else None])
         own = [pack for pack in packs if pack.split == split]
         sets.append(ImageSet(split.name, file, identity, packs=own))
+    return sets
+
+
+def _unpacked_label_sets(source: Source) -> list[ImageSet]:
+    """Reads a Parquet file that holds labelled images, and stores each of them as a file."""
+    assert source.scratch
+    file, sets = source.place, []
+    content = fingerprint([identity_of(file), source.columns.image])
+    folder = source.scratch / f"unpacked/{content}"
+    present = set(visible_names(folder))
+
+    def unpack(row: Row) -> Row:
+        cell = row.image if isinstance(row.image, dict) else {"bytes": row.image}
+        if not isinstance(image := cell.get("bytes"), bytes):
+            return replace(row, image=None)
+        own = re.sub(r"[^\w.-]", "_", posixpath.basename(str(cell.get("path") or "image")))
+        if (name := f"{row.where.split()[-1]}-{own[-60:]}") not in present:
+            with access_errors(folder, "write to"):
+                (folder / name).write_bytes(image)
+        return replace(row, image=name)
+
+    for split in splits_of_tables(source, [file]):
+        rows = (row for _, row in read_in_order(folder, unpack, _rows(source, split)))
+        identity = split.identity_in(fingerprint([content, source.columns.identity]))
+        sets.append(label_set(split.name, file, identity, rows, lambda name: (folder, name)))
     return sets
 
 
@@ -192,9 +223,7 @@ def _rows(source: Source, split: RowSplit) -> Iterator[Row]:
 def _entries(source: Source, split: RowSplit, locate: Locate) -> Iterator[Entry]:
     """Yields the samples and rejects of one split of a table."""
     rows = _rows(source, split)
-    if source.need == "labels":
-        yield from _label_entries(source.place, rows, locate)
-    elif source.need == "images":
+    if source.need == "images":
         for name in filter(None, dict.fromkeys(map(_plain_name, rows))):
             folder, own = locate(name)
             yield Sample(own, folder=folder, shown_as=name)
@@ -207,63 +236,24 @@ def _entries(source: Source, split: RowSplit, locate: Locate) -> Iterator[Entry]
                 yield Reject(row.where, row.no_image or "it names no image", folder=folder)
 
 
-def _label_entries(table: Location, rows: Iterable[Row], locate: Locate) -> Iterator[Entry]:
-    """Yields a sample for each labelled image, under the name that its file really has."""
-
-    def entry_of(row: Row) -> Entry | None:
-        image, label = _plain_name(row), _label_of(row)
-        if row.flaw and label:
-            return Reject(image or row.where, f"{row.where} {row.flaw}")
-        if not (image and label):
-            reason = f"{row.where} has no {'label' if image else 'image'}"
-            return Reject(image or row.where, reason) if image or label else None
-        folder, name = locate(image)
-        if file := find_file(folder, name):  # a missing one is rejected when the files are read
-            name = str(file).removeprefix(f"{str(folder).rstrip('/')}/")
-        return Sample(name, categories=(label,), folder=folder)
-
-    first: dict[Location, tuple[str, str]] = {}
-    with access_errors(table, "read"):
-        for row, entry in read_in_order(table, entry_of, rows):
-            if isinstance(entry, Sample) and entry.file in first:
-                where, label = first[entry.file]
-                if label != entry.label:
-                    raise UsageError(
-                        f'{row.where} gives "{row.image}" the label "{entry.label}", and {where} '
-                        f'gives it "{label}". Give each image one label.'
-                    )
-            elif entry:
-                if isinstance(entry, Sample):
-                    first[entry.file] = row.where, entry.label
-                yield entry
-
-
 def _plain_name(row: Row) -> str:
     """Returns a row's image name without the escapes of the CSV files that we write."""
     return unescape_formula(row.image_name())
 
 
-def _label_of(row: Row) -> str:
-    """Returns a row's label as text, or "" if it has none. A list may hold one value."""
-    cell: object = row.texts
-    while isinstance(cell, list) and len(cell) <= 1:
-        cell = cell[0] if cell else None
-    if isinstance(cell, list | dict | bytes):
-        raise UsageError(
-            f"{row.where} holds {cell!r:.40} where the label should be. Give each image one label."
-        )
-    if cell is None or cell != cell:
-        return ""
-    text = f"{cell:.0f}" if isinstance(cell, float) and cell.is_integer() else str(cell)
-    return class_name(unescape_formula(text))
-
-
 def _lists_images(source: Source, table: Location) -> bool:
     """True if a table has the needed columns, and is not something like a list of the classes."""
     try:
-        rows = islice(table_rows(table, source.columns), 100)
+        rows = list(islice(table_rows(table, source.columns), 100))
         names = list(filter(None, map(_plain_name, rows)))
     except MissingColumnError:
+        return False
+    if rows and list(rows[0].cells)[:3] == _PREDICTION_COLUMNS and len(rows[0].cells) in (3, 7):
+        log.warning(
+            "%s is not used, because it looks like the output of `virtex predict`. If it holds "
+            "true labels, give it in place of its folder.",
+            table,
+        )
         return False
     return any(map(is_image_name, names)) or bool(_image_folders(source.at(table), names, ""))
 
@@ -273,6 +263,11 @@ def _image_locator(source: Source, split: RowSplit) -> Locate:
     file, rows = source.place, list(islice(_rows(source, split), LOOKED_UP_ROWS))
     if not (names := list(filter(None, map(_plain_name, rows)))):
         raise UsageError(f"{file} names no images. Give it a row for each image.")
+    if _LABEL_STUDIO.fullmatch(names[0]):
+        for form in range(3):
+            own = [_label_studio_name(name, form) for name in names]
+            if folders := _image_folders(source, own, split.name):
+                return partial(_from_label_studio, file, folders, form)
     if "://" in names[0]:
         if source.need == "captions" or any(re.match("https?://", name, re.I) for name in names):
             raise _url_error(source, names[0], rows[0].header)
@@ -283,7 +278,7 @@ def _image_locator(source: Source, split: RowSplit) -> Locate:
             f"{file} holds absolute Windows paths, such as {names[0]}. Make the paths relative to "
             "the folder of the images."
         )
-    is_unlabelled = source.need == "labels" and not any(map(_label_of, rows))
+    is_unlabelled = source.need == "labels" and not any(map(labels_of, rows))
     if not (folders or source.images or is_unlabelled):  # else missing images become rejects
         remedy = "Give each path relative to the table's folder, or as an absolute path"
         if source.need == "captions":
@@ -326,6 +321,25 @@ def _in_folders(table: Location, folders: list[Location], name: str) -> tuple[Lo
             "to the table's folder."
         )
     return (found or folders)[0], name
+
+
+def _label_studio_name(name: str, form: int) -> str:
+    """Returns a path on Label Studio's server as a file's name. Any other name stays.
+
+    The forms are: the stored name, that below `upload/N/`, and the name before the upload.
+    """
+    if not (match := _LABEL_STUDIO.fullmatch(name)):
+        return name
+    upload, own = match[1] or "", unquote(match[2])
+    original = re.sub("^[0-9a-f]{8}-", "", own) if upload else own.partition("/")[2] or own
+    return (own, upload + own, original)[form]
+
+
+def _from_label_studio(
+    table: Location, folders: list[Location], form: int, name: str
+) -> tuple[Location, str]:
+    """Returns the folder and the name of an image that a table names as Label Studio does."""
+    return _in_folders(table, folders, _label_studio_name(name, form))
 
 
 def _in_bucket(url: str) -> tuple[Location, str]:
