@@ -100,5 +100,6 @@ ENV VIRTEX_STORAGE=/store VIRTEX_CACHE=/cache PYTHONUNBUFFERED=1 \
 # A job without an upload runs in the folder where Ray was started.
 WORKDIR /app
 COPY jobs jobs
+COPY docker/mlflow-auth.ini ./
 COPY --from=package /package/opt/virtex /opt/virtex
 CMD ["virtex", "--help"]

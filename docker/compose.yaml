@@ -19,6 +19,8 @@ x-ray-node: &ray-node
     <<: *s3-client
     VIRTEX_STORAGE: s3://virtex/store
     MLFLOW_TRACKING_URI: http://mlflow:5000
+    MLFLOW_TRACKING_USERNAME: admin
+    MLFLOW_TRACKING_PASSWORD: &mlflow-password ${MLFLOW_PASSWORD:?run docker/write-env first}
     RAY_ADDRESS: head:6379
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?run docker/write-env first}
@@ -70,6 +72,7 @@ services:
     command:
       - mlflow
       - server
+      - --app-name=basic-auth
       - --host=0.0.0.0
       - --workers=2
       - --backend-store-uri=postgresql+psycopg2://mlflow@postgres/mlflow
@@ -78,6 +81,9 @@ services:
     environment:
       <<: *s3-client
       PGPASSWORD: *postgres-password
+      MLFLOW_AUTH_CONFIG_PATH: /app/mlflow-auth.ini
+      MLFLOW_AUTH_ADMIN_PASSWORD: *mlflow-password
+      MLFLOW_FLASK_SERVER_SECRET_KEY: ${MLFLOW_SECRET_KEY:?run docker/write-env first}
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false" # processes for features that runs do not use
     ports: ["127.0.0.1:5000:5000"]
     depends_on:

@@ -123,6 +123,24 @@ def test_ray_wants_a_token_and_stays_inside_the_cluster(rendered, folder):
     assert spec["rayVersion"].split(".")[:2] == metadata.version("ray").split(".")[:2]
 
 
+@pytest.mark.parametrize("folder", WITH_RAY)
+def test_mlflow_is_the_server_of_compose_and_the_head_has_its_login(rendered, folder):
+    services = {m["kind"]: m for m in rendered("services")}
+    (server,) = services["Deployment"]["spec"]["template"]["spec"]["containers"]
+    tested = yaml.safe_load((REPOSITORY / "docker/compose.yaml").read_text())["services"]["mlflow"]
+    command = [each.replace("$(VIRTEX_STORAGE)", "s3://virtex") for each in server["args"]]
+    assert command == tested["command"]
+    env = {v["name"]: v.get("value") or v["valueFrom"]["secretKeyRef"] for v in server["env"]}
+    assert set(env) == {name for name in tested["environment"] if not name.startswith("AWS_")}
+    assert env["MLFLOW_AUTH_CONFIG_PATH"] == tested["environment"]["MLFLOW_AUTH_CONFIG_PATH"]
+
+    (head,) = groups(rendered(folder)[0])[0]["template"]["spec"]["containers"]
+    login = env["MLFLOW_AUTH_ADMIN_PASSWORD"]
+    assert login == {"name": "mlflow-login", "key": "MLFLOW_TRACKING_PASSWORD"}
+    assert {"secretRef": {"name": "mlflow-login"}} in head["envFrom"]
+    assert services["ConfigMap"]["data"]["MLFLOW_TRACKING_USERNAME"] == "admin"
+
+
 def test_nothing_else_is_exposed_and_no_secret_is_written_down(rendered):
     for manifest in (manifest for folder in FOLDERS for manifest in rendered(folder)):
         assert manifest["kind"] not in ("Ingress", "Secret")
@@ -135,7 +153,7 @@ def test_entry_points_are_commands_that_we_accept(rendered, folder):
     _, script, *arguments = shlex.split(rendered(folder)[0]["spec"]["entrypoint"])
     assert (REPOSITORY / script).is_file()
     args = build_parsers()[1][(REPOSITORY / script).stem].parse_intermixed_args(arguments)
-    resolve(read_recipe(args.recipe), parse_overrides(args.settings), "pretrain")
+    resolve(read_recipe(args.recipe or "demo"), parse_overrides(args.settings), "pretrain")
 
 
 @pytest.mark.parametrize("folder", WITH_RAY)

@@ -27,6 +27,7 @@ spec:
             image: virtex
             envFrom:
               - configMapRef: {name: virtex}
+              - secretRef: {name: mlflow-login} # only the head connects to MLflow
               - secretRef: {name: virtex-credentials, optional: true}
             env:
               # maxReplicas times a worker pod's. Without it, a job counts only the nodes that are up.

@@ -29,6 +29,7 @@ spec:
           args:
             - mlflow
             - server
+            - --app-name=basic-auth
             - --host=0.0.0.0
             - --workers=2
             - --backend-store-uri=postgresql+psycopg2://mlflow@postgres/mlflow
@@ -42,6 +43,13 @@ spec:
             - name: PGPASSWORD
               valueFrom:
                 secretKeyRef: {name: mlflow-database, key: password}
+            - {name: MLFLOW_AUTH_CONFIG_PATH, value: /app/mlflow-auth.ini}
+            - name: MLFLOW_AUTH_ADMIN_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: mlflow-login, key: MLFLOW_TRACKING_PASSWORD}
+            - name: MLFLOW_FLASK_SERVER_SECRET_KEY
+              valueFrom:
+                secretKeyRef: {name: mlflow-server, key: secret-key}
           readinessProbe:
             httpGet: {path: /health, port: 5000}
           resources:

@@ -6,4 +6,5 @@ metadata:
 data:
   VIRTEX_STORAGE: s3://bucket/virtex
   MLFLOW_TRACKING_URI: http://mlflow:5000
+  MLFLOW_TRACKING_USERNAME: admin # its password is in the Secret `mlflow-login`
   AWS_DEFAULT_REGION: us-east-1
