@@ -20,6 +20,7 @@ from pipeline.cluster.connection import (
 )
 from pipeline.config import Config
 from pipeline.data.workload import Workload
+from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from pipeline.runtime.compute import (
     Compute,
@@ -77,10 +78,10 @@ class RayCompute:
 
         capacity = present_capacity()
         if config.cluster.autoscaling and not (capacity.limits or capacity.total("GPU")):
-            log.warning(
-                "No node has a GPU now, so the workers will train on CPUs. If the autoscaler adds "
-                "GPUs, stop the run and set %s, such as GPU=32,CPU=320.",
-                LIMITS_VARIABLE,
+            raise UsageError(
+                "cluster.autoscaling is true and no node has a GPU now, so it is not known whether "
+                f"the workers will have GPUs. Set {LIMITS_VARIABLE} on the head node to the most "
+                "that the autoscaler may provide, such as GPU=32,CPU=320, or CPU=320 without GPUs."
             )
         return choose_placement(config, capacity, self.lone, task)
 

@@ -85,7 +85,7 @@ def _wait_for_gpus(gpus: int) -> None:
     capacity = present_capacity()
     if (present := capacity.total("GPU")) >= gpus:
         return
-    if (most := max(present, int((capacity.limits or {}).get("GPU", 0)))) < gpus:
+    if (most := capacity.most("GPU")) < gpus:
         raise UsageError(
             f"--gpus is {gpus}, and the cluster can have at most {most}. Add nodes, or leave "
             "--gpus out to see what each node offers. If an autoscaler adds them, set "

@@ -47,6 +47,10 @@ class Capacity:
         """Returns the amount of a resource on all present nodes."""
         return int(sum(node.get(resource, 0) for node in self.nodes))
 
+    def most(self, resource: str) -> int:
+        """Returns the amount of a resource on the cluster at its largest."""
+        return max(self.total(resource), int((self.limits or {}).get(resource, 0)))
+
     def workers_per_node(self, placement: Placement) -> list[int]:
         """Returns how many workers of this placement each present node can hold."""
         wanted = worker_resources(placement)
@@ -72,8 +76,8 @@ def choose_placement(
     cluster, batch_size = config.cluster, config.train.batch_size
     allowed = allowed_worker_counts(config)
     wanted = allowed[-1] if allowed else None if lone else cluster.stage_workers
-    if capacity.total("GPU") or (capacity.limits or {}).get("GPU"):
-        placement = Placement(wanted or capacity.total("GPU"), True, cluster.cpus_per_worker or 0)
+    if gpus := capacity.most("GPU"):
+        placement = Placement(wanted or gpus, True, cluster.cpus_per_worker or 0)
     elif wanted:
         placement = Placement(wanted, False, cluster.cpus_per_worker or 1)
     else:  # threads share one model, so they are cheaper than a worker per core

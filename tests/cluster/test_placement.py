@@ -1,5 +1,6 @@
 import pytest
 
+from pipeline.cluster import compute
 from pipeline.cluster import placement as placing
 from pipeline.cluster.placement import ElasticPlacement
 from pipeline.config import ClusterConfig, Config, TrainConfig
@@ -87,6 +88,30 @@ def training(batch=256, micro=32, auto=(), **cluster):
 )
 def test_the_default_number_of_gpus_keeps_the_micro_batch(task, config, gpus, workers):
     assert choose_placement(config, Capacity([{"GPU": gpus}], None), task=task).workers == workers
+
+
+@pytest.mark.parametrize("nodes", [[{}], [{}, {"GPU": 1}]], ids=["no node", "one node"])
+@pytest.mark.parametrize(
+    ("task", "config", "workers"),
+    [("pretrain", training(), 8), ("pretrain", training(8192, 256), 32), ("voc07", training(), 32)],
+)
+def test_an_autoscaling_cluster_counts_at_its_largest(nodes, task, config, workers):
+    placement = choose_placement(config, Capacity(nodes, {"GPU": 32, "CPU": 320}), task=task)
+    assert (placement.workers, placement.gpu) == (workers, True)
+
+
+def test_a_run_can_be_held_to_the_nodes_that_are_up():
+    assert place(GPUS, {"GPU": 32}, autoscaling=False).workers == 16
+
+
+@pytest.mark.parametrize(("nodes", "autoscaling"), [([{}], None), ([{"CPU": 4}], True)])
+def test_without_its_limits_a_cluster_that_has_no_gpus_yet_names_the_variable(
+    monkeypatch, nodes, autoscaling
+):
+    monkeypatch.setattr(compute, "connect", lambda: None)
+    monkeypatch.setattr(placing, "present_capacity", lambda: Capacity(nodes, None))
+    with pytest.raises(UsageError, match="VIRTEX_AUTOSCALER_LIMITS"):
+        compute.RayCompute().place(training(autoscaling=autoscaling), "pretrain")
 
 
 def test_a_stage_and_an_autoscaled_run_keep_the_micro_batch_too():

@@ -29,10 +29,11 @@ def test_a_run_gets_the_nodes_that_it_asks_for_within_the_limits(scaling):
     assert not has_traceback(finished), finished.err
 
 
-def test_without_limits_a_run_may_be_told_to_wait_and_says_that_it_takes_cpus(scaling):
-    finished = scaling.start(*RUN, "--name", "r", "cluster.autoscaling=true").finish(300)
-    assert finished.json["workers"] == 1
-    assert "will train on CPUs" in finished.err
+def test_a_run_that_is_told_to_wait_needs_to_know_what_the_nodes_will_have(scaling):
+    waiting = *RUN, "--name", "r", "cluster.autoscaling=true"
+    assert LIMITS in scaling.start(*waiting).finish(300).refusal
+    scaling.env[LIMITS] = "CPU=2"
+    assert scaling.start(*waiting).finish(300).json["workers"] == 1
     scaling.env["OMP_NUM_THREADS"] = "1"  # as many threads as the worker had
     assert scaling.start(*RUN, "--name", "whole", "--local").finish(300).json
     assert_same(folder(scaling, "r"), folder(scaling, "whole"))

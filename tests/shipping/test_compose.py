@@ -12,7 +12,7 @@ from tests.support.command import REPOSITORY
 from tests.support.servers import BIN, free_port, serving
 from tests.support.tiny import execute_tiny, tiny_batch
 
-SECRETS = [(]
+SECRETS = (
     "RAY_AUTH_TOKEN",
     "S3_PASSWORD",
     "POSTGRES_PASSWORD",
