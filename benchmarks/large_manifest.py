@@ -3,7 +3,8 @@
     python benchmarks/large_manifest.py
 
 A fresh process reads the manifest, takes the hold-out and finds the shard and row of each sample
-of a batch, as a resumed run does. Its memory is the whole process's, imports included.
+of a batch, as a resumed run does. Its memory is the whole process's, imports included. The
+manifest has no indexes, so the search for copies of held-out images is left out.
 """
 
 import argparse
@@ -46,7 +47,7 @@ def peak_megabytes() -> float:
 
 def find_batches(dataset: DatasetFolder, batch_size: int) -> dict[str, float]:
     imports, started, cpu_started = peak_megabytes(), time.perf_counter(), time.process_time()
-    train, _ = Subset.of(dataset, dataset.splits()["train"]).hold_out()
+    train, _ = Subset.of(dataset, dataset.splits()["train"]).hold_out(searched=0)
     reader = TrainingReader(train, Config(train=TrainConfig(batch_size=batch_size)))
     list(reader.picks(2_000_000, range(batch_size)))
     wall, cpu = time.perf_counter() - started, time.process_time() - cpu_started

@@ -87,6 +87,10 @@ def format_shard(result: dict[str, Any], args: Namespace) -> str:
             f"{count_with_noun(split['shards'], 'shard')}, "
             f"{split['rejected']:,} rejected of {split['given']:,}"
         )
+        if split["uncaptioned"]:
+            splits.append(
+                f"    without a caption: {count_with_noun(split['uncaptioned'], 'image')}"
+            )
         if inherited := split.get("inherited"):
             splits.append(
                 f"    of these from {result['extends']}: {count_with_noun(inherited, 'image')}"

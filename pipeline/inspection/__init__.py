@@ -10,7 +10,7 @@ from pipeline.config import Config, DataConfig, InitConfig, ModelConfig
 from pipeline.data.content import Hasher
 from pipeline.data.shards.batches import Mixture, parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, Split
-from pipeline.data.shards.read import Subset
+from pipeline.data.shards.read import MOST_COMPARED, Subset
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.errors import PipelineError, UsageError, disk_full_errors
 from pipeline.inspection.excerpt import Excerpt, Limits
@@ -20,7 +20,7 @@ from pipeline.inspection.statistics import describe_captions, describe_overlap, 
 from pipeline.io.storage import Location, access_errors, is_plain_name
 from pipeline.model.backbone_settings import declared_spec, with_backbone
 from pipeline.model.objectives import objective_class
-from pipeline.pretrain.datasets import find_captions
+from pipeline.pretrain.datasets import find_captions, splits_read
 from pipeline.pretrain.vocabulary import find_tokenizer, train_tokenizer
 from pipeline.pretrain.warm_start import WarmStart, find_warm_start
 from pipeline.train.corpus import open_corpus, other_mixture_datasets, splits_used
@@ -92,8 +92,12 @@ def _describe(recipe: str, config: Config, first: DatasetFolder) -> dict[str, An
     start, config = _with_start(config, first.storage)
     data, used = config.data, splits_used(config.data, own, first.name)
     needs_categories = objective_class(config.model.objective).needs_categories
-    # Choosing the images that have categories would read every index.
-    corpus = open_corpus(first, replace(config, model=ModelConfig()))
+    # Choosing the images that have categories, or finding copies, would read every index.
+    read = (
+        whole for folder, split in splits_read(first, data) for _, whole in folder.owners(split)
+    )
+    searched = MOST_COMPARED if all(map(LIMITS.covers, read)) else 0
+    corpus = open_corpus(first, replace(config, model=ModelConfig()), searched)
     mixture = Mixture.of(corpus.train)
 
     excerpts = [Excerpt.of(each, LIMITS.shared_by(len(shares))) for each in mixture.subsets]
@@ -120,7 +124,8 @@ def _describe(recipe: str, config: Config, first: DatasetFolder) -> dict[str, An
 
     others = [name for name in own if name not in used.values()]
     groups = {data.train_split: excerpts}
-    groups[used.get("val", HOLD_OUT)] = [Excerpt.of(corpus.val, LIMITS)]
+    val = Subset.of(first, own[used["val"]]) if "val" in used else corpus.val
+    groups[used.get("val", HOLD_OUT)] = [Excerpt.of(val, LIMITS)]
     for name in others:
         groups[name] = [Excerpt.of(Subset.of(first, own[name]), LIMITS.shared_by(len(others)))]
     is_whole = all(excerpt.is_whole for excerpt in excerpts)
@@ -129,7 +134,7 @@ def _describe(recipe: str, config: Config, first: DatasetFolder) -> dict[str, An
         "recipe": recipe,
         "train_images": len(corpus.train),
         "eval_images": min(len(corpus.val), data.max_val_images or len(corpus.val)),
-        "held_out": "val" not in used,
+        "held_out": corpus.held_out,
         "settings": {
             **{key: getattr(data, key) for key in _SHOWN_SETTINGS},
             "early_image_size": data.size_at(0),
@@ -179,6 +184,7 @@ def _counts(split: Split, role: str | None) -> dict[str, Any]:
         "role": role,
         "images": split.images,
         "captions": split.captions,
+        "uncaptioned": split.uncaptioned,
         "inherited": sum(each.images for each in split.inherited),
         "shards": len(split.shards),
         "bytes": sum(shard.bytes for shard in split.shards),

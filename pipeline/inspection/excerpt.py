@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.data.seeds import generator
-from pipeline.data.shards.manifest import damaged_file_error
+from pipeline.data.shards.manifest import Split, damaged_file_error
 from pipeline.data.shards.read import IndexRow, Part, Subset, read_images
 from pipeline.data.sources.files import read_in_order
 
@@ -20,6 +20,11 @@ class Limits:
     index_bytes: int = 8 * 2**20
     images: int = 256
     image_bytes: int = 128 * 2**20
+
+    def covers(self, split: Split) -> bool:
+        """True if the indexes of all a split's own shards are within the limits."""
+        sizes = (shard.index.bytes for shard in split.shards)
+        return len(split.shards) <= self.shards and sum(sizes) <= self.index_bytes
 
     def shared_by(self, count: int) -> Limits:
         """Returns the limits for each of `count` excerpts that together keep to these."""
@@ -47,10 +52,11 @@ class Excerpt:
         excerpt = Excerpt(whole, limits, [], [], [])
         read = read_in_order(whole.folder, lambda n: _read_rows(whole.parts[n], allowance), chosen)
         for number, (first, rows) in read:
-            start = whole.starts[number] + first - whole.parts[number].rows[0]
-            excerpt.rows.extend(rows)
-            excerpt.parts.extend([whole.parts[number]] * len(rows))
-            excerpt.positions.extend(range(start, start + len(rows)))
+            for position, row in enumerate(whole.parts[number].rows, whole.starts[number]):
+                if first <= row < first + len(rows):
+                    excerpt.rows.append(rows[row - first])
+                    excerpt.parts.append(whole.parts[number])
+                    excerpt.positions.append(position)
         return excerpt
 
     @property
@@ -88,8 +94,8 @@ class Excerpt:
 def _read_rows(part: Part, allowance: int) -> tuple[int, list[IndexRow]]:
     """Reads about `allowance` bytes of a part's rows, at least one, and numbers the first of them.
 
-    Lines can be numbered only from an end of the file. So a part in the middle of its shard, which
-    only `data.fraction` makes, needs the whole index.
+    Lines can be numbered only from an end of the file. So a part in the middle of its shard needs
+    the whole index. The rows in a part's gaps are returned too.
     """
     shard, first, stop = part.shard, part.rows[0], part.rows[-1] + 1
     file, size = part.folder / shard.index.name, shard.index.bytes

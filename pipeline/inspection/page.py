@@ -47,7 +47,7 @@ def findings(result: Result) -> list[str]:
     found = [
         f"{'' if pair['exact'] else 'At least '}{pair['found']:,} of the {pair['images'][1]:,} "
         f"images of {pair['splits'][1]} also occur in {pair['splits'][0]}, with the same bytes. "
-        "Scores on them will be too good. Take them out of one of the two."
+        "Pretraining does not score them."
         for pair in result["overlap"]
         if pair["found"] and pair["splits"][0] == result["settings"]["train_split"]
     ]

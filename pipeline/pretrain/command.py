@@ -187,8 +187,6 @@ def check_inputs(
     require_cache(corpus.train, config, placement)
     start = inputs.warm_start.weights() if inputs.warm_start else None
     _log_advice(plan, corpus)
-    if not run.record():
-        corpus.warn_of_overlap()
 
     # What the run's own images leave open comes from its start, and then from the probe's images.
     steps = configured_preprocessing(config)
@@ -242,8 +240,12 @@ def with_chosen_values(plan: PretrainPlan, run: Run) -> PretrainPlan:
 def _log_advice(plan: PretrainPlan, corpus: Corpus) -> None:
     """Says what the run will not be able to measure, while there is time to change that."""
     config, probe = plan.experiment.config, plan.inputs.probe
-    if "val" not in plan.experiment.inputs:
-        log.info("There is no validation split. Images held out: %d.", len(corpus.val))
+    if corpus.unscored:
+        log.info("Validation images that are in training too, and not scored: %d.", corpus.unscored)
+    if corpus.held_out:
+        log.info("There is no validation split to score. Images held out: %d.", len(corpus.val))
+    if corpus.uncaptioned:
+        log.info("Training images without a caption: %d.", len(corpus.uncaptioned))
     if len(corpus.val) < CHOICES and objective_class(config.model.objective).matches_captions:
         log.info(
             "val_retrieval needs %d validation images. Add more with `virtex shard --split val`.",

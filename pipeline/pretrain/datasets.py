@@ -24,7 +24,7 @@ from pipeline.train.corpus import other_mixture_datasets, splits_used, training_
 
 log = logging.getLogger(__name__)
 
-_ROLES = ("train", "val", "mixture", "value_range")
+_ROLES = ("train", "val", "mixture", "value_range", "hold_out")
 """The inputs of a run that describe its datasets."""
 
 
@@ -120,6 +120,8 @@ def data_inputs(
     own = {role: keys[name] for role, name in splits_used(data, keys, dataset.name).items()}
     mixed_in = [training_split(each, data).key for each in other_mixture_datasets(dataset, data)]
     inputs = {role: key.content for role, key in own.items()}
+    if "val" not in own and own["train"].in_place:  # its samples are drawn in another way
+        inputs["hold_out"] = "random"
     if mixed_in:
         shares = [str(share) for share in parse_shares(data.dataset or "").values()]
         inputs["mixture"] = fingerprint([[key.content for key in mixed_in], shares])

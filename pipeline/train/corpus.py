@@ -9,7 +9,7 @@ from pipeline.data.image_set import read_image_file
 from pipeline.data.images.value_range import ValueRange, parse_value_range
 from pipeline.data.shards.batches import Corpus, Mixture, parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, Split
-from pipeline.data.shards.read import FileKey, Subset, file_key
+from pipeline.data.shards.read import MOST_COMPARED, FileKey, Subset, file_key
 from pipeline.data.sources.files import read_in_order
 from pipeline.data.sources.labelled import LabelledDataset
 from pipeline.errors import UsageError
@@ -45,38 +45,43 @@ def training_split(dataset: DatasetFolder, data: DataConfig) -> Split:
     return dataset.require_split(data.train_split, "data.train_split")
 
 
-def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
+def open_corpus(dataset: DatasetFolder, config: Config, searched: int = MOST_COMPARED) -> Corpus:
     """Returns the training and validation images. For a mixture, pass its first dataset.
 
     Each dataset is decoded with its own value range, unless `data.value_range` gives one for all.
+    Up to `searched` training images of each are searched for copies of validation images.
     """
     data, splits = config.data, dataset.require_splits()
     used = splits_used(data, splits, dataset.name)
     given = parse_value_range(data.value_range, "data.value_range")
-    train = _captioned_subset(dataset, splits[used["train"]], given)
-    if "val" in used:
-        val = _captioned_subset(dataset, splits[used["val"]], train.value_range)
-        train = replace(train, value_range=val.value_range)
-    else:
-        train, val = train.hold_out(data.min_held_out)
-    if not train.parts:
-        raise UsageError(
-            f'Dataset "{dataset.name}" has one image, which is needed for validation. Shard two '
-            "or more."
-        )
+    train, uncaptioned = _by_captions(dataset, splits[used["train"]], given)
     others = {
-        d.name: _captioned_subset(d, training_split(d, data), given)
+        d.name: _by_captions(d, training_split(d, data), given)[0]
         for d in other_mixture_datasets(dataset, data)
     }
-    trains = {
-        name: subset.fraction(data.fraction, data.fraction_seed)
-        for name, subset in ({dataset.name: train} | others).items()
-    }
+    val, unscored = replace(train, parts=()), 0
+    if "val" in used:
+        val, _ = Subset.of(dataset, splits[used["val"]], train.value_range).by_captions()
+        train, uncaptioned = (replace(s, value_range=val.value_range) for s in (train, uncaptioned))
+        val, unscored = _unseen(val, [train, *others.values()], searched)
+    if held_out := not val.parts:
+        train, val = train.hold_out(data.min_held_out, searched)
+    if not train.parts:
+        raise UsageError(
+            f'Dataset "{dataset.name}" has one captioned image, which is needed for validation. '
+            "Shard two or more."
+        )
+    trains = {dataset.name: train} | others
+    if held_out:  # a dataset of nothing but copies cannot do without them
+        trains = {name: _without(own, val, searched) or own for name, own in trains.items()}
+    uncaptioned = _without(uncaptioned, val, searched)
+    trains = {name: own.fraction(data.fraction, data.fraction_seed) for name, own in trains.items()}
     if data.exclude_val_of:
         scored = scored_files(Location.parse(data.exclude_val_of), Hasher())
         trains = {
             name: own.where(lambda row: file_key(row) not in scored) for name, own in trains.items()
         }
+        uncaptioned = uncaptioned.where(lambda row: file_key(row) not in scored)
         if not all(own.parts for own in trains.values()):
             raise UsageError(
                 f"Every training image is a validation image of {data.exclude_val_of} "
@@ -87,10 +92,26 @@ def open_corpus(dataset: DatasetFolder, config: Config) -> Corpus:
         trains = {
             name: _labelled_subset(name, own, val.classes, config) for name, own in trains.items()
         }
-    if not others:
-        return Corpus(trains[dataset.name], val)
     shares = parse_shares(data.dataset or "").values()
-    return Corpus(Mixture(tuple(trains.values()), tuple(shares)), val)
+    mixed = Mixture(tuple(trains.values()), tuple(shares)) if others else trains[dataset.name]
+    return Corpus(mixed, val, uncaptioned, held_out, unscored)
+
+
+def _unseen(val: Subset, trains: Sequence[Subset], searched: int) -> tuple[Subset, int]:
+    """Returns the validation images that no training set has, and the number of the others."""
+    if not (searched and val.parts):
+        return val, 0
+    keys = val.file_keys()
+    seen = {key for own in trains for _, both in own.copies_of(keys, searched) for key in both}
+    shared = [n for n, both in enumerate(keys.tolist()) if not seen.isdisjoint(both)]
+    return val.divide(shared)[0], len(shared)
+
+
+def _without(train: Subset, val: Subset, searched: int) -> Subset:
+    """Returns the training images that are no copies of validation images."""
+    if not (searched and train.parts):
+        return train
+    return train.divide(n for n, _ in train.copies_of(val.file_keys(), searched))[0]
 
 
 def file_keys(files: Sequence[Location]) -> list[FileKey]:
@@ -104,13 +125,15 @@ def scored_files(root: Location, hasher: Hasher) -> set[FileKey]:
     return set(file_keys(LabelledDataset.read(root, hasher).val.files()))
 
 
-def _captioned_subset(dataset: DatasetFolder, split: Split, given: ValueRange | None) -> Subset:
-    """Returns a whole split. Raises UsageError if it has no captions."""
+def _by_captions(
+    dataset: DatasetFolder, split: Split, given: ValueRange | None
+) -> tuple[Subset, Subset]:
+    """Returns a split's images with captions, and the others. Raises UsageError if none has any."""
     if not split.captions:
         raise UsageError(
             f'Dataset "{dataset.name}" has no captions. Pretrain on a dataset with captions.'
         )
-    return Subset.of(dataset, split, given)
+    return Subset.of(dataset, split, given).by_captions()
 
 
 def _labelled_subset(name: str, subset: Subset, classes: tuple[str, ...], config: Config) -> Subset:

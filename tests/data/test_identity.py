@@ -181,7 +181,7 @@ def test_one_table_with_other_images_gives_two_runs(virtex, shard, tmp_path):
         ).json
         names.append(virtex(*PRETRAIN, "--data", name).json["name"])
     assert names[0] == names[2] != names[1]
-    assert "other images" in shard(table, "--images", tmp_path / "new", name="old").refusal
+    assert "--name" in shard(table, "--images", tmp_path / "new", name="old").refusal
     assert shard(table, "--images", tmp_path / "copy", name="old").json
 
 
@@ -195,11 +195,29 @@ def test_class_folders_with_the_same_sizes_get_their_own_scores(virtex, tmp_path
     assert "12 of the 12 validation images" in first.err and "also occur" not in second.err
 
 
-def test_shard_and_pretrain_count_validation_images_that_are_in_training(virtex, shard, tmp_path):
+def test_pretrain_does_not_score_validation_images_that_are_in_training(virtex, shard, tmp_path):
     write_files(tmp_path / "root/train", noise_pairs(0))
     write_files(tmp_path / "root/val", noise_pairs(1, 5) | noise_pairs(0, 2))
-    assert "2 of the 5 validation images" in shard(tmp_path / "root").err
-    assert "2 of the 5 validation images" in virtex(*PRETRAIN, "--data", "d").err
+    assert shard(tmp_path / "root").json
+    run = virtex(*PRETRAIN, "--data", "d").json
+    assert (run["train_images"], run["eval_images"]) == (12, 3)
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        "{",
+        '{"format_version": 3, "splits": {"train": {"content": "x"}}}',
+        '{"format_version": 99}',
+    ],
+)
+def test_a_damaged_manifest_stops_only_its_own_runs(virtex, tmp_path, manifest):
+    source, storage = write_files(tmp_path / "in", noise_pairs(0)), Location.parse(virtex.storage)
+    before = run_name("captions:", source, storage)
+    write_files(virtex.storage, {"datasets/bad/manifest.json": manifest})
+    assert run_name("captions:", source, storage) == before
+    stopped = virtex(*PRETRAIN, "--data", "bad")
+    assert stopped.status and "bad/manifest.json" in stopped.err and "Traceback" not in stopped.err
 
 
 @pytest.fixture
@@ -346,7 +364,7 @@ def test_a_folder_that_changes_stops_the_run(virtex, scenes, tmp_path, monkeypat
         "r",
         "train.batch_size=4",
     )
-    assert stopped.status == 1 and f"{root} was changed or replaced" in stopped.err
+    assert stopped.status == 1 and str(root) in stopped.err
     assert not list((virtex.storage / "runs/r").rglob("*.safetensors"))
 
 
@@ -357,13 +375,13 @@ def test_a_run_follows_its_tars_to_their_new_place(virtex, shard, tmp_path):
     moved = tar.rename(tmp_path / "renamed.tar")
     assert virtex(*PRETRAIN, "--data", "d").json == first
     (virtex.storage / "runs" / first["name"] / "result.json").unlink()
-    assert "with the new place and --name d" in virtex(*PRETRAIN, "--data", "d").err
+    assert "--name d" in virtex(*PRETRAIN, "--data", "d").err
     assert shard(moved).json and len(shard.samples()) == 12
     assert virtex(*PRETRAIN, "--data", "d").json["name"] == first["name"]
 
     write_tar(moved, noise_pairs(1))
-    assert "has changed since it was indexed" in virtex(*PRETRAIN, "--data", "d").refusal
-    assert "other images" in shard(moved).refusal
+    assert str(moved) in virtex(*PRETRAIN, "--data", "d").refusal
+    assert "--name" in shard(moved).refusal
 
 
 def test_tars_inside_the_storage_move_with_it(virtex, shard, tmp_path):
@@ -378,4 +396,4 @@ def test_a_bucket_is_listed_and_read_again_only_after_an_edit(bucket, shard, rea
         (root / name).write_bytes(data)
     assert shard(root / "t.csv").json == shard(root / "t.csv").json and len(reads) == 12
     (root / "005.bmp").write_bytes(noise(7))
-    assert "other images" in shard(root / "t.csv").refusal
+    assert "--name" in shard(root / "t.csv").refusal

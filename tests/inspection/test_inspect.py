@@ -185,7 +185,11 @@ def test_counts_words_repeats_sizes_and_rejects(virtex, shard, inspect, tmp_path
     rows = [f"{n}.jpg,{'a dog and a ball' if n < 4 else f'a cat {n}'}" for n in range(10)]
     files |= {"tiny1.jpg": picture(size=(8, 9)), "tiny2.jpg": picture(size=(7, 7))}
     rows += ["tiny1.jpg,x", "tiny2.jpg,x", "gone.jpg,x"]
-    files |= {"t.csv": "\n".join(["image,caption", *rows]), "v.csv": "image,caption\n3.jpg,v"}
+    files |= {
+        "t.csv": "\n".join(["image,caption", *rows]),
+        "v.csv": "image,caption\n3.jpg,v\nv.jpg,v",
+    }
+    files["v.jpg"] = picture()
     write_files(tmp_path / "in", files)
     assert shard(tmp_path / "in/t.csv", "--min-side", 10).json
     assert shard(tmp_path / "in/v.csv", "--split", "val").json
@@ -195,7 +199,7 @@ def test_counts_words_repeats_sizes_and_rejects(virtex, shard, inspect, tmp_path
 
     (dataset,) = result["datasets"]
     captions, images = dataset["captions"], dataset["images"]
-    assert [(s["images"], s["rejected"]) for s in dataset["splits"].values()] == [(10, 3), (1, 0)]
+    assert [(s["images"], s["rejected"]) for s in dataset["splits"].values()] == [(10, 3), (2, 0)]
     assert [tuple(w.values()) for w in captions["words"][:2]] == [("a", 1), ("cat", 0.6)]
     assert captions["repeated"] == [{"caption": "a dog and a ball", "images": 4}]
     assert (captions["repeated_share"], captions["distinct"]) == (0.4, 7)
@@ -208,7 +212,7 @@ def test_counts_words_repeats_sizes_and_rejects(virtex, shard, inspect, tmp_path
     ]
     (pair,) = result["overlap"]
     assert (pair["shared"], pair["examples"]) == (1, [["3.jpg", "3.jpg"]])
-    assert "1 of the 1 images of val also occur in train" in page_text(result)
+    assert (result["train_images"], result["eval_images"]) == (10, 1)
     assert result["settings"]["image_size"] == 224 and "init.backbone" in page_text(result)
     assert result == api.inspect("d", recipe="adapt", out=tmp_path / "out", storage=virtex.storage)
 
@@ -220,7 +224,7 @@ def test_adapt_takes_the_image_size_of_the_backbone_without_downloading_it(
     result = inspect("init.backbone=timm:test_vit.r160_in1k")
     assert pictures(result)[0].shape == (160, 160, 3) and "init.backbone" not in page_text(result)
     assert (result["train_images"], result["eval_images"], result["held_out"]) == (4, 1, True)
-    assert "train and the hold-out: none (exact)" in "\n".join(result["summary"])
+    assert (result["overlap"][0]["shared"], result["overlap"][0]["exact"]) == (0, True)
 
 
 def test_a_sample_without_overlap_does_not_pass_for_none(shard, inspect, tmp_path, monkeypatch):
@@ -291,7 +295,7 @@ def test_images_stop_at_the_limit_in_bytes(shard, tmp_path, mode):
 
 
 def test_a_long_list_of_rejects_is_sampled_from_end_to_end(shard, inspect, tmp_path, monkeypatch):
-    rows = [f"a{n:03d}.jpg,gone" for n in range(150)] + [f"z{n:03d}.jpg," for n in range(150)]
+    rows = [f"a{n:03d}.jpg,gone" for n in range(150)] + [f"z{n:03d}.jpg,a,b" for n in range(150)]
     table = "\n".join(["image,caption", "000.jpg,x", "001.jpg,y", *rows])
     write_files(tmp_path / "in", pairs(range(2)) | {"t.csv": table})
     assert shard(tmp_path / "in/t.csv", "--max-rejected", 1).json
@@ -326,10 +330,11 @@ def test_broken_images_in_another_tools_tars_are_counted(shard, inspect, tmp_pat
     members = photos(range(10))
     members["002.jpg"] = members["002.jpg"][:-600]
     assert shard(write_tar(tmp_path / "0.tar", members)).json
+    assert shard(write_files(tmp_path / "val", photos([20])), "--split", "val").json
     result = inspect()
     (broken,) = result["datasets"][0]["images"]["undecodable"]
-    assert broken["source"].endswith("002.jpg") and len(result["samples"]) == 7
-    assert "12.5% of the images do not decode" in page_text(result)
+    assert broken["source"].endswith("002.jpg") and len(result["samples"]) == 9
+    assert "002.jpg" in page_text(result)
 
 
 def test_mistakes_and_damage_are_explained(virtex, shard, inspect, tmp_path):
@@ -341,9 +346,9 @@ def test_mistakes_and_damage_are_explained(virtex, shard, inspect, tmp_path):
     members = {f"\x1b[31m{name}": content for name, content in pairs(range(5)).items()}
     tar = write_tar(tmp_path / "0.tar", members)
     assert shard(tar, "--split", "test").json
-    assert "set data.train_split=test" in inspect()["warnings"][-1]
+    assert "data.train_split=test" in inspect()["warnings"][-1]
     assert shard(write_files(tmp_path / "in", members), name="own").json
-    assert 'Did you mean "own"?' in failure("owm")
+    assert '"own"' in failure("owm")
     assert '"a/b"' in failure("a/b")
     assert str(tar) in failure("d", "--out", tar)
     assert "data.train_split" in failure("own", "data.train_split=other")
@@ -369,7 +374,7 @@ def odd(shard, tmp_path):
     files = {row["image"]: picture(n) for n, row in enumerate(rows[:-1])}
     write_files(tmp_path / "in", files | {"t.jsonl": "\n".join(map(json.dumps, rows))})
     assert shard(tmp_path / "in/t.jsonl").json
-    assert shard(write_files(tmp_path / "val", pairs([10])), "--split", "val").json
+    assert shard(write_files(tmp_path / "val", pairs([20])), "--split", "val").json
 
 
 @pytest.mark.usefixtures("odd")

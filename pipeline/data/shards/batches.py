@@ -8,23 +8,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
 
 import numpy as np
 from PIL import Image
 
 from pipeline.config import Config
-from pipeline.data.image_set import count_shared, warn_of_shared
 from pipeline.data.images.value_range import ValueRange, format_range
 from pipeline.data.order import SampleOrder, SampleRef
-from pipeline.data.shards.read import DecodedSample, IndexRow, Reader, Subset, file_key
+from pipeline.data.shards.read import DecodedSample, IndexRow, Reader, Subset
 from pipeline.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 PREFETCH_THREADS = 4
-MOST_COMPARED = 2_000_000
-"""How many training images of each dataset are searched for validation images."""
 
 _WEIGHT = re.compile(r"(\d{1,15}(\.\d{0,15})?|\.\d{1,15})(e-?\d)?", re.ASCII | re.IGNORECASE)
 
@@ -58,10 +54,16 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Corpus:
-    """The training and validation data of a run."""
+    """The training and validation data of a run. No image is in both."""
 
     train: Subset | Mixture
     val: Subset
+    uncaptioned: Subset | None = None
+    """The training images that `train` lacks because they have no caption; of the first dataset."""
+    held_out: bool = False
+    """True if `val` was taken from the training split."""
+    unscored: int = 0
+    """How many images of the validation split `val` lacks, because they are in training too."""
 
     def value_range(self) -> ValueRange | None:
         """Returns the value range that the run's backbone records, and logs it."""
@@ -76,17 +78,6 @@ class Corpus:
         elif ranges:
             log.info("Images of more than 8 bits have the value range %s.", format_range(ranges[0]))
         return next(iter(ranges), None)
-
-    def warn_of_overlap(self) -> None:
-        """Warns if validation images also occur in training. Only index rows are read."""
-        subsets = Mixture.of(self.train).subsets
-        rows = (row for s in subsets for row in islice(s.shuffled().index_rows(), MOST_COMPARED))
-        warn_of_shared(
-            count_shared(map(file_key, rows), map(file_key, self.val.index_rows())),
-            len(self.val),
-            f'dataset "{self.val.folder.name}"',
-            at_least=max(map(len, subsets)) > MOST_COMPARED,
-        )
 
 
 def parse_shares(text: str) -> dict[str, Fraction]:

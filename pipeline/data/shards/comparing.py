@@ -14,12 +14,13 @@ from pipeline.data.shards.duplicates import jobs_without_duplicates
 from pipeline.data.shards.manifest import (
     DatasetFolder,
     MissingBaseError,
+    Shard,
     Split,
     SplitKey,
-    all_datasets,
+    readable_datasets,
 )
 from pipeline.data.shards.options import ShardOptions
-from pipeline.data.shards.packing import ShardJob, SplitPlan
+from pipeline.data.shards.packing import IndexJob, ShardJob, SplitPlan
 from pipeline.data.sources.tars import unpacked
 from pipeline.data.workload import Workload
 from pipeline.errors import UsageError
@@ -38,8 +39,7 @@ def dataset_for(
     assert hasher.storage
     named = DatasetFolder(hasher.storage, name or "planned")
     plans = {each.name: SplitPlan(named, each, ShardOptions()) for each in sources}
-    for dataset in [named] if name else all_datasets(hasher.storage):
-        splits = dataset.splits()
+    for dataset, splits in [(named, named.splits())] if name else readable_datasets(hasher.storage):
         if set(splits) == set(plans) and all(holds(splits[n], plans[n], hasher) for n in plans):
             return dataset, {n: split.key for n, split in splits.items()}
     contents, whole = {}, Survey()
@@ -48,7 +48,8 @@ def dataset_for(
         contents[split] = plan.content(survey)
     if not name or named.splits():
         named = DatasetFolder(hasher.storage, f"captions-{fingerprint(contents)[:8]}")
-    return named, {n: SplitKey(contents[n], estimate_range(whole.spans)) for n in plans}
+    value_range = estimate_range(whole.spans)
+    return named, {s.name: SplitKey(contents[s.name], value_range, bool(s.tars)) for s in sources}
 
 
 def is_sharded(dataset: DatasetFolder, sources: Sequence[ImageSet]) -> bool:
@@ -75,16 +76,22 @@ def holds(split: Split, plan: SplitPlan, hasher: Hasher) -> bool:
     if split.surveyed:
         return split.content == plan.content(plan.survey(hasher))
 
-    def run(function: Callable[[Any], Any], jobs: Iterable[ShardJob]) -> Iterable[Any]:
-        suited = hasher.suited_to(plan.workload(decodes=True))
-        return suited.map(function, jobs, plan.shards, *plan.inputs)
+    run = partial(map_jobs, plan, hasher)
 
     def gives_same_files() -> bool:
         now = set(run(_checksums_of, jobs_without_duplicates(plan, run))) - {None}
-        return now == {(shard.sha256, shard.index.sha256) for shard in split.shards}
+        return now == {_content_of(shard, bool(split.tars_in)) for shard in split.shards}
 
     key = "same files", split.content, plan.identity
     return bool(hasher.cached(key, plan.stamp, gives_same_files))
+
+
+def map_jobs(
+    plan: SplitPlan, hasher: Hasher, function: Callable[[Any], Any], jobs: Iterable[ShardJob]
+) -> Iterable[Any]:
+    """Applies a function that stores nothing to a plan's jobs, on the quickest workers."""
+    suited = hasher.suited_to(plan.workload(decodes=True))
+    return suited.map(function, jobs, plan.shards, *plan.inputs)
 
 
 def _could_hold(split: Split, plan: SplitPlan) -> bool:
@@ -97,10 +104,15 @@ def _could_hold(split: Split, plan: SplitPlan) -> bool:
     return first.gzipped or tars[first.number].file.size() == first.bytes
 
 
-def _checksums_of(job: ShardJob) -> tuple[str, str] | None:
-    """Returns the checksums of the tar and the index that a job would store, if any."""
+def _checksums_of(job: ShardJob) -> str | None:
+    """Returns the checksums of the shard that a job would store, if any."""
     shard = job.dry_run().shard
-    return (shard.sha256, shard.index.sha256) if shard else None
+    return _content_of(shard, isinstance(job, IndexJob)) if shard else None
+
+
+def _content_of(shard: Shard, in_place: bool) -> str:
+    """Returns the checksums that cover a shard's samples. Our own tar holds just those."""
+    return shard.sha256 + (shard.index.sha256 if in_place else "")
 
 
 def require_same_tars(dataset: DatasetFolder, split: Split, hasher: Hasher) -> None:

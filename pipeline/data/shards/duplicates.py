@@ -22,7 +22,8 @@ class _Hashes(NamedTuple):
     name: str
     sha256: str
     stored_as: list[FileKey]
-    """The key of the image as it is, and as each `--size` of the base would have stored it."""
+    """The key of the image as it is, and as each of some values of `--size` would store it."""
+    captions: tuple[str, ...]
 
 
 def jobs_without_duplicates(plan: SplitPlan, parallel_map: ParallelMap) -> Iterator[ShardJob]:
@@ -37,7 +38,7 @@ def jobs_without_duplicates(plan: SplitPlan, parallel_map: ParallelMap) -> Itera
     excluded: ExternalSorter[tuple[int, Exclusion]] = ExternalSorter()
     sizes = plan.base.short_sides(plan.options.short_side) if plan.base else []
     with progress_bar("Looking for duplicates", plan.shards, "shard") as advance:
-        for images in parallel_map(partial(_hash_images, sizes), plan.jobs()):
+        for images in parallel_map(partial(hash_images, sizes), plan.jobs()):
             for image in images:
                 keys = image.stored_as if stored else []
                 if found := [each for key in keys for each in stored.values_of(str(key))[:1]]:
@@ -67,10 +68,17 @@ def _stored_images(plan: SplitPlan) -> ExternalSorter[Exclusion]:
     return stored
 
 
-def _hash_images(short_sides: Sequence[int], job: ShardJob) -> list[_Hashes]:
+def hash_images(short_sides: Sequence[int], job: ShardJob) -> list[_Hashes]:
     """Returns the hashes of each acceptable image of a job."""
     return [
-        _Hashes(job.stem, position, sample.source, checksum(file), _stored_as(file, short_sides))
+        _Hashes(
+            job.stem,
+            position,
+            sample.source,
+            checksum(file),
+            _stored_as(file, short_sides),
+            sample.captions,
+        )
         for position, (sample, content) in enumerate(job.images())
         if isinstance(file := job.check(position, sample, content), bytes)
     ]

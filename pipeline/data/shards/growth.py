@@ -88,8 +88,9 @@ class Base:
         if not _is_for_evaluation(name):
             for other in filter(_is_for_evaluation, subsets):
                 yield subsets[other], f'in split "{other}" of {of_base}', "validation"
-            if "train" in subsets and "val" not in subsets:
-                _, held_out = subsets["train"].hold_out(MOST_HELD_OUT)  # of any recipe
+            if "train" in subsets and "val" not in subsets and self.splits["train"].captions:
+                captioned, _ = subsets["train"].by_captions()
+                _, held_out = captioned.hold_out(MOST_HELD_OUT)  # of any recipe
                 yield held_out, f"which {of_base} may hold out for validation", "validation"
         if drop_duplicates and name in subsets:
             yield subsets[name], f"in {of_base}", "duplicates"

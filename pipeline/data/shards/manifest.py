@@ -7,10 +7,11 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 from pipeline.data.images.value_range import ValueRange
-from pipeline.errors import DamagedError, UsageError, did_you_mean, shortened_list
+from pipeline.errors import DamagedError, PipelineError, UsageError, did_you_mean, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, is_plain_name, require_plain_name
 from pipeline.runs.migrations import read_stored, versioned
@@ -47,6 +48,8 @@ class Shard(StoredFile):
     """JSON Lines, a row per sample: its image's `offset` and `size` in the tar, and its JSON."""
     gzipped: bool = False
     """The size, the checksum and the offsets are then those of the unpacked tar."""
+    uncaptioned: int = 0
+    """How many of the images have no caption. They come last in the index."""
 
     @property
     def number(self) -> int:
@@ -66,6 +69,8 @@ class SplitKey:
 
     content: str
     value_range: ValueRange | None
+    in_place: bool
+    """True for another tool's tars."""
 
 
 @dataclass(frozen=True)
@@ -120,9 +125,14 @@ class Split:
         return fingerprint([self.classes, files, *(each.checksums for each in self.inherited)])
 
     @property
+    def uncaptioned(self) -> int:
+        """The number of images without a caption in the split's own shards."""
+        return sum(shard.uncaptioned for shard in self.shards)
+
+    @property
     def key(self) -> SplitKey:
         """What identifies the split to a run."""
-        return SplitKey(self.content, self.value_range)
+        return SplitKey(self.content, self.value_range, bool(self.tars_in))
 
 
 @dataclass(frozen=True)
@@ -158,8 +168,13 @@ class DatasetFolder:
     def splits(self) -> dict[str, Split]:
         """Returns the manifest's splits by name; none until the dataset is finished."""
         with gc_paused():
-            stored = read_stored("manifest", self.location / "manifest.json") or {"splits": {}}
-            return {name: self._read_split(split) for name, split in stored["splits"].items()}
+            stored = read_stored("manifest", file := self.location / "manifest.json")
+            try:
+                return (
+                    {n: self._read_split(s) for n, s in stored["splits"].items()} if stored else {}
+                )
+            except (KeyError, TypeError) as error:
+                raise damaged_file_error(file, repr(error)) from error
 
     def require_splits(self) -> dict[str, Split]:
         """Returns the splits, or raises UsageError if the dataset is missing or unfinished."""
@@ -258,10 +273,11 @@ def needed_datasets(splits: Mapping[str, Split]) -> list[str]:
 def _shards_as_json(shards: list[Shard]) -> list[dict[str, Any]] | dict[str, Any]:
     """Returns shards as a list of objects or, if there are many, by column."""
     if len(shards) <= MOST_SHARDS_AS_OBJECTS:
-        return [asdict(shard) for shard in shards]
+        stored = map(asdict, shards)
+        return [{k: v for k, v in each.items() if v or k != "uncaptioned"} for each in stored]
     columns = {
         name: [getattr(shard, name) for shard in shards]
-        for name in (*_FILE_COLUMNS, "images", "captions", "gzipped")
+        for name in (*_FILE_COLUMNS, "images", "captions", "gzipped", "uncaptioned")
     }
     index = {name: [getattr(shard.index, name) for shard in shards] for name in _FILE_COLUMNS}
     return columns | {"index": index}
@@ -273,7 +289,8 @@ def _read_shards(stored: list[dict[str, Any]] | dict[str, Any]) -> list[Shard]:
         return [Shard.from_json(shard) for shard in stored]
     indexes = map(StoredFile, *(stored["index"][name] for name in _FILE_COLUMNS))
     columns = (stored[name] for name in (*_FILE_COLUMNS, "images", "captions"))
-    return list(map(Shard, *columns, indexes, stored["gzipped"]))
+    uncaptioned = stored.get("uncaptioned", repeat(0))
+    return list(map(Shard, *columns, indexes, stored["gzipped"], uncaptioned))
 
 
 @contextmanager
@@ -299,6 +316,15 @@ def all_datasets(storage: Location) -> list[DatasetFolder]:
         for name in datasets.names()
         if is_plain_name(name) and (datasets / name).is_folder()
     ]
+
+
+def readable_datasets(storage: Location) -> Iterator[tuple[DatasetFolder, dict[str, Split]]]:
+    """Yields each dataset with its splits. A manifest that cannot be read is passed over."""
+    for dataset in all_datasets(storage):
+        try:
+            yield dataset, dataset.splits()
+        except (PipelineError, PermissionError, IsADirectoryError):  # `virtex status` shows it
+            continue
 
 
 def damaged_file_error(file: Location, why: str) -> DamagedError:

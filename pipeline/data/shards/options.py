@@ -104,12 +104,11 @@ class ShardOptions:
         return fingerprint([source, self.shard_size, self.short_side, *filters, *only])
 
 
-def merge_and_filter(
-    entries: Iterable[Entry], filters: Filters, needs_captions: bool
-) -> Iterator[Entry]:
+def merge_and_filter(entries: Iterable[Entry], filters: Filters) -> Iterator[Entry]:
     """Merges all entries with one image name, and applies the caption filters.
 
-    Yields one sample or reject for the image, and a reject for each dropped caption.
+    Yields one sample or reject for the image, and a reject for each dropped caption. An image that
+    has lost all its captions is rejected, and one that never had any is kept.
     """
     first: dict[object, Sample] = {}  # a COCO file may list one file under two ids
     captions: dict[object, list[str]] = {}
@@ -125,13 +124,11 @@ def merge_and_filter(
     for key, sample in first.items():
         kept, dropped = _filter_captions(sample.source, captions[key], filters)
         lost += dropped
-        if kept or not needs_captions:
-            yield sample if kept == sample.captions else replace(sample, captions=kept)
-        elif lost:
-            yield replace(lost[-1], kind="image")
+        if not kept and (causes := [each for each in lost if not each.keeps_image]):
+            yield replace(causes[-1], kind="image")
             lost.clear()
         else:
-            yield Reject(sample.source, "it has no caption")
+            yield sample if kept == sample.captions else replace(sample, captions=kept)
     yield from lost
 
 

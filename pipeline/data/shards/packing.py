@@ -14,8 +14,8 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain, islice
-from operator import methodcaller
+from itertools import chain, groupby, islice
+from operator import itemgetter, methodcaller
 from pathlib import Path
 from typing import Any, cast
 
@@ -42,6 +42,8 @@ from pipeline.io.storage import Location
 ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 Exclusion = tuple[str, Filter]
 """Why an image is left out, and the filter that counts it."""
+_Packed = Entry | tuple[str, tuple[str, ...], tuple[str, ...], int | str | None, int]
+"""An entry. An image file's sample is a tuple with its folder's number, which pickles faster."""
 
 
 class SplitPlan:
@@ -66,14 +68,16 @@ class SplitPlan:
         """The names of `--only` that have been found."""
         self.folders: dict[Location, int] = {}
         """Each image folder's number. Its path is no part of the split's content."""
-        self._samples: ExternalSorter[Sample] = ExternalSorter()
-        self._names: ExternalSorter[str] = ExternalSorter()
-        """The image files that are used, by folder."""
-        self._stamped: set[Location] = set()
+        self.stem = source.name
+        """What the names of the shards' files start with."""
+        self.has_captions = False
+        """True once a sample with a caption has been planned."""
+        self._samples: ExternalSorter[_Packed] = ExternalSorter()
+        self._folder_list: list[Location] = []
         self._staged = () if source.tars else source.packs
         if source.tars:
             self._require_indexable()
-        self._collect((self._key_of(entry), entry) for entry in source.entries)
+        self._collect(map(self._pack, source.entries))
 
     @property
     def samples(self) -> int:
@@ -96,7 +100,7 @@ class SplitPlan:
 
     def workload(self, *, decodes: bool) -> Workload:
         """Estimates the work of sharding the split, or of only hashing it."""
-        first = islice(self._samples, SAMPLED_FILES)  # shuffled, so they stand for all
+        first = islice(self._planned(), SAMPLED_FILES)  # shuffled, so they stand for all
         files = [sample.file for sample in first if sample.folder]
         packs = list(dict.fromkeys(pack.file for pack in self.source.packs))
         images = Workload.of_images(files, self.samples, decodes=decodes)
@@ -104,8 +108,18 @@ class SplitPlan:
 
     def stamp(self) -> str | None:
         """Returns the stamp of the split's image files, tars and Parquet files."""
-        folders = (folder for folder in self.folders if folder in self._stamped)
-        stamps = list(map(stamp_files, folders, self._names.groups()))
+        files = (each for each in self._samples if isinstance(each, tuple))
+        groups: Iterable[Iterator[Any]] = [files]
+        if len(self.folders) > 1:
+            by_folder: ExternalSorter[_Packed] = ExternalSorter()
+            for each in files:
+                by_folder.add(str(each[-1]), each)
+            groups = by_folder.groups()
+        stamps = [
+            stamp_files(self._folder_list[number], (each[0] for each in own))
+            for group in groups
+            for number, own in groupby(group, itemgetter(-1))
+        ]
         packs: dict[Location, set[str]] = defaultdict(set)
         for pack in self.source.packs:
             packs[pack.file.parent].add(pack.file.name)
@@ -151,9 +165,9 @@ class SplitPlan:
 
     def jobs(self) -> Iterator[ShardJob]:
         """Yields the job of each shard. Duplicates are not marked yet."""
-        options, unplanned = self.options, iter(self._samples)
+        options, unplanned = self.options, self._planned()
         for number in range(self.shards):
-            common = self.dataset, f"{self.source.name}-{number:06d}", options.filters
+            common = self.dataset, f"{self.stem}-{number:06d}", options.filters
             if tars := self.source.tars:
                 yield IndexJob(*common, self.identity, tars[number], number, options.only)
                 continue
@@ -183,37 +197,56 @@ class SplitPlan:
                 only=self.options.only,
             )
 
-    def _key_of(self, entry: Entry) -> str:
-        """Returns the text that all entries about one image file share."""
-        number = entry.folder and self.folders.setdefault(entry.folder, len(self.folders))
-        return (f"{number}\0" if number else "") + normalise_path(entry.source)
+    def _pack(self, entry: Entry) -> tuple[str, _Packed]:
+        """Returns the text that all entries about one image file share, and the entry to sort."""
+        assert entry.folder or isinstance(entry, Reject)
+        number = self.folders.setdefault(entry.folder, len(self.folders)) if entry.folder else 0
+        key = (f"{number}\0" if number else "") + normalise_path(entry.source)
+        if isinstance(entry, Reject):
+            return key, entry
+        return key, (entry.source, entry.captions, entry.categories, entry.image_id, number)
 
-    def _collect(self, entries: Iterable[tuple[str, Entry]]) -> None:
+    def _unpack(self, packed: _Packed) -> Entry:
+        """Returns the entry that `_pack` was given."""
+        if isinstance(packed, tuple):
+            return Sample(*packed[:4], self._folder_list[packed[4]])
+        return packed
+
+    def _planned(self) -> Iterator[Sample]:
+        """Yields the samples in the order of the shards."""
+        return cast("Iterator[Sample]", map(self._unpack, self._samples))
+
+    def _collect(self, entries: Iterable[tuple[str, _Packed]]) -> None:
         """Adds the entries to the samples and rejects. Those with one key describe one image.
 
         Sorting by a hash of the key both shuffles the images and brings their rows together.
+        Images without a caption go last.
         """
         only, filters = self.options.only, self.options.filters
-        by_image: ExternalSorter[tuple[str, Entry]] = ExternalSorter()
-        for key, entry in entries:
+        by_image: ExternalSorter[tuple[str, _Packed]] = ExternalSorter()
+        for key, packed in entries:
             if only:
-                if not (names := only.matching(entry.source)):
+                source = packed[0] if isinstance(packed, tuple) else packed.source
+                if not (names := only.matching(source)):
                     continue
-                if isinstance(entry, Sample) or entry.kind == "image":
+                if not isinstance(packed, Reject) or packed.kind == "image":
                     self.listed |= names
             order = fingerprint(key)
-            by_image.add(order + key, (order, entry))
+            by_image.add(order + key, (order, packed))
+        self._folder_list = list(self.folders)
         for group in by_image.groups():
             order, first = next(group)
-            own = chain([first], (entry for _, entry in group))
-            for entry in merge_and_filter(own, filters, self.source.needs_captions):
+            own = chain([first], (packed for _, packed in group))
+            for entry in merge_and_filter(map(self._unpack, own), filters):
                 if isinstance(entry, Reject):
                     self.rejects.add([entry])
                     continue
-                self._samples.add(order, entry)
+                self.has_captions |= bool(entry.captions)
+                kept: _Packed = entry
                 if entry.folder:
-                    self._stamped.add(entry.folder)
-                    self._names.add(f"{self.folders[entry.folder]:09d}", entry.source)
+                    fields = entry.source, entry.captions, entry.categories, entry.image_id
+                    kept = *fields, self.folders[entry.folder]
+                self._samples.add(order if entry.captions else f"~{order}", kept)
 
     def _require_indexable(self) -> None:
         """Raises UsageError if the options or the tars' location rule out indexing in place."""
@@ -329,11 +362,14 @@ class ShardJob(ABC):
         self, rows: Sequence[IndexRow], name: str, tar: Path, sha256: str, scratch: Path
     ) -> Shard | None:
         """Writes the index of a tar's rows, and returns the shard; None if there are no rows."""
+        rows = sorted(rows, key=lambda row: not row["captions"])
         index, file = json_lines(rows), scratch / f"{self.stem}.index.jsonl"
         file.write_bytes(index)
         counts = len(rows), sum(len(row["captions"]) for row in rows)
         stored = StoredFile(file.name, len(index), checksum(index))
-        return Shard(name, tar.stat().st_size, sha256, *counts, stored) if rows else None
+        shard = Shard(name, tar.stat().st_size, sha256, *counts, stored)
+        shard.uncaptioned = sum(not row["captions"] for row in rows)
+        return shard if rows else None
 
 
 @dataclass(frozen=True)
@@ -375,7 +411,8 @@ class WriteJob(ShardJob):
                 _add_member(tar, f"{key}.json", json.dumps(sample.to_json()).encode())
                 if sample.captions:
                     _add_member(tar, f"{key}.txt", sample.captions[0].encode(errors="replace"))
-                rows.append(_index_row(sample, offset, content))
+                original = {} if content == checked else {"original": file_key(checked)}
+                rows.append(_index_row(sample, offset, content) | original)
         receipt.shard = self._index(rows, path.name, path, file_checksum(path), scratch)
         return receipt
 
@@ -439,7 +476,7 @@ class IndexJob(ShardJob):
                 if not (names := self.only.matching(entries[0].source)):
                     continue
                 receipt.listed += sorted(names) if image else ()
-            for entry in merge_and_filter(entries, self.filters, needs_captions=True):
+            for entry in merge_and_filter(entries, self.filters):
                 if isinstance(entry, Reject):
                     receipt.rejects.append(entry)
                 elif image:

@@ -8,10 +8,11 @@ import json
 import logging
 import zlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
+from statistics import median_low
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -43,13 +44,17 @@ log = logging.getLogger(__name__)
 
 HOLD_OUT_SHARE = 0.02
 MOST_HELD_OUT = 5000
+HOLD_OUT_TARS = 128
+"""How many of another tool's tars a hold-out is drawn from, unless they have too few images."""
+MOST_COMPARED = 2_000_000
+"""How many training images of each dataset are searched for copies of validation images."""
 MOST_WARNINGS = 20
 REPLACEMENT_DISTANCES = (*range(1, 8), *(2**power for power in range(3, 20)))
 """Offsets at which to look for a replacement: in the same shard, then past a damaged range."""
 
 IndexRow = dict[str, Any]
 """A sample's `source`, `captions`, `categories` and `image_id`, and its image's `offset`, `size`
-and `crc32`."""
+and `crc32`. An image that was shrunk also has the `FileKey` of its `original`."""
 FileKey = tuple[int, int]
 """The size and the CRC-32 of an image file, by which stored images are compared."""
 Form = TypeVar("Form")
@@ -71,6 +76,12 @@ class Part:
     def home(self) -> Location:
         """The folder that has the tar."""
         return self.tars_in or self.folder
+
+    @property
+    def is_sparse(self) -> bool:
+        """True for a few rows of another tool's tar, as in a hold-out. They are read one by one."""
+        is_few = 4 * len(self.rows) <= self.shard.images
+        return is_few and bool(self.tars_in) and not self.shard.gzipped
 
     def index_lines(self, content: bytes | None = None) -> list[bytes]:
         """Returns all lines of the shard's index, which is read unless `content` is given."""
@@ -99,7 +110,7 @@ class Part:
 class Subset:
     """A selection of a split's samples: the whole, a hold-out, a fraction or a filter.
 
-    Our shards are shuffled when written, so any stretch of them is a random sample.
+    Our shards are shuffled when written, so any stretch of their captioned images is random.
     """
 
     folder: Location
@@ -168,17 +179,92 @@ class Subset:
             parts[n] = replace(parts[n], rows=rows)
         return replace(self, parts=tuple(parts))
 
-    def hold_out(self, at_least: int = 1) -> tuple[Subset, Subset]:
-        """Splits the subset into training and validation samples, independently of any seed.
+    def by_captions(self) -> tuple[Subset, Subset]:
+        """Divides a whole split into its images with captions, and those without."""
+        captioned, others = list[Part](), list[Part]()
+        for part in self.parts:
+            count = part.shard.images - part.shard.uncaptioned if part.shard.captions else 0
+            if count == part.shard.images:
+                captioned.append(part)
+                continue
+            captioned += [replace(part, rows=part.rows[:count])] if count else []
+            others.append(replace(part, rows=part.rows[count:]))
+        return replace(self, parts=tuple(captioned)), replace(self, parts=tuple(others))
 
-        The usual share is held out, or `at_least` samples while that is under a fifth. In a grown
-        dataset only the first dataset of its chain counts, so the same images are held out.
+    def divide(self, positions: Iterable[int]) -> tuple[Subset, Subset]:
+        """Returns the samples that are not at these positions, and those that are."""
+        rest, taken = list(self.parts), []
+        for n, own in groupby(sorted(positions), lambda each: bisect_right(self.starts, each) - 1):
+            part, places = self.parts[n], [each - self.starts[n] for each in own]
+            rows = np.asarray(part.rows)
+            taken.append(replace(part, rows=_compact(rows[places])))
+            rest[n] = replace(part, rows=_compact(np.delete(rows, places)))
+        left = tuple(part for part in rest if part.rows)
+        return replace(self, parts=left), replace(self, parts=tuple(taken))
+
+    def hold_out(self, at_least: int = 1, searched: int = MOST_COMPARED) -> tuple[Subset, Subset]:
+        """Splits the subset into training and random validation samples, independently of any seed.
+
+        The usual share is held out, or `at_least` samples while that is under a fifth. A smaller
+        hold-out lies within a larger one. In a grown dataset only the first dataset of its chain
+        counts, so the same images are held out. The copies of an image go with it, and an image
+        with unusually many stays in training. Up to `searched` samples are searched for copies.
         """
-        end = sum(len(part.rows) for part in self.parts if part.folder is self.parts[0].folder)
-        usual = min(MOST_HELD_OUT, max(1, round(HOLD_OUT_SHARE * end)))
-        start = end - max(usual, min(at_least, end // 5))
-        around = self.slice(0, start).parts + self.slice(end, len(self)).parts
-        return replace(self, parts=around), self.slice(start, end)
+        own = tuple(part for part in self.parts if part.folder is self.parts[0].folder)
+        first = self if len(own) == len(self.parts) else replace(self, parts=own)
+        usual = min(MOST_HELD_OUT, max(1, round(HOLD_OUT_SHARE * len(first))))
+        most = max(usual, min(max(at_least, MOST_HELD_OUT), len(first) // 5))
+        groups = first._with_copies(first._random_positions(most), searched)
+        limit, held = 4 * median_low(map(len, groups)), list[int]()
+        for group in groups:
+            if len(held) < max(usual, min(at_least, most)) and len(group) <= limit:
+                held += group
+        return self.divide(held if len(held) < len(first) else groups[0][:1])
+
+    def _random_positions(self, count: int) -> list[int]:
+        """Returns the positions of `count` random samples. Added shards change few of them."""
+        if not self.parts[0].tars_in:
+            return list(range(len(self))[::-1][:count])
+        ranks, positions, drawn = [], [], 0
+        for n in sorted(range(len(self.parts)), key=lambda n: self.parts[n].shard.sha256):
+            if len(ranks) >= HOLD_OUT_TARS and drawn >= 5 * count:
+                break
+            ranks.append(generator(f"hold-out {self.parts[n].shard.sha256}").random(self.sizes[n]))
+            positions.append(np.arange(*self.starts[n : n + 2]))
+            drawn += self.sizes[n]
+        lowest = np.argsort(np.concatenate(ranks), kind="stable")[:count]
+        return list(map(int, np.concatenate(positions)[lowest]))
+
+    def _with_copies(self, positions: list[int], searched: int) -> list[list[int]]:
+        """Returns the positions of all copies of each of these images, in their order."""
+        if not searched:
+            return [[position] for position in positions]
+        keys = self.divide(positions)[1].file_keys()
+        key_at = dict(zip(sorted(positions), keys[:, 0].tolist(), strict=True))
+        groups: dict[int, dict[int, None]] = {}
+        for position in positions:
+            groups.setdefault(key_at[position], {})[position] = None
+        for position, (key, _) in self.copies_of(keys, searched):
+            groups.get(key, {})[position] = None
+        return list(map(list, groups.values()))
+
+    def file_keys(self) -> np.ndarray:
+        """Returns two numbers for each sample, which identify its stored and its original file."""
+        read = read_in_order(self.folder, _part_keys, self.parts)
+        return np.concatenate([np.empty((0, 2), np.uint64), *(keys for _, keys in read)])
+
+    def copies_of(self, keys: np.ndarray, searched: int) -> Iterator[tuple[int, list[int]]]:
+        """Yields the position and the keys of each sample that has one of these `file_keys`.
+
+        Of more than `searched` samples, about that many are searched, in random shards.
+        """
+        order = generator("shards").permutation(len(self.parts))
+        sizes = np.array(self.sizes, int)[order]
+        numbers, wanted = order[np.cumsum(sizes) - sizes < searched].tolist(), np.unique(keys)
+        for n, own in read_in_order(self.folder, lambda n: _part_keys(self.parts[n]), numbers):
+            found = wanted[np.searchsorted(wanted, own) % len(wanted)] == own
+            for row in np.flatnonzero(found.any(1)).tolist():
+                yield self.starts[n] + row, own[row].tolist()
 
     def fraction(self, share: float, seed: int) -> Subset:
         """Returns a random share of the samples.
@@ -280,7 +366,7 @@ class Reader:
         """Downloads the index and the tar of a part into the cache, if they are read from there."""
         own = self.subset.parts[part]
         for folder, file in ((own.folder, own.shard.index), (own.home, own.shard)):
-            if is_cached(folder, file):
+            if is_cached(folder, file) and not own.is_sparse:
                 self.cache.fetch(folder, file)
 
     def _replacement(
@@ -326,6 +412,8 @@ class Reader:
     def _load(self, part: int, row: int) -> tuple[IndexRow, bytes]:
         """Returns a sample's index row and its image file. Raises if either has changed."""
         own, entry = self.subset.parts[part], self._index_row(part, row)
+        if own.is_sparse and not own.home.is_local:
+            return entry, next(_read_from_tar(own, [entry]))
         try:
             content = self.cache.read(own.home, own.shard, entry["offset"], entry["size"])
         except DamagedError as error:
@@ -362,10 +450,31 @@ class StoredImages(Sequence[Sample]):
 
 
 def file_key(image: IndexRow | bytes) -> FileKey:
-    """Returns the key of a stored image, or the one that a file would have if it were stored."""
+    """Returns the key of an image file, or of the one that a stored image was made from."""
     if isinstance(image, bytes):
         return len(image), _fastest_crc32()(image)
-    return image["size"], image["crc32"]
+    size, crc32 = image.get("original") or (image["size"], image["crc32"])
+    return size, crc32
+
+
+def _part_keys(part: Part) -> np.ndarray:
+    """Returns the `file_keys` of a part's rows."""
+    return _shard_keys(part.folder, part.shard)[np.asarray(part.rows)]
+
+
+@functools.lru_cache(maxsize=4096)  # a command opens its data several times
+def _shard_keys(folder: Location, shard: Shard) -> np.ndarray:
+    """Reads a shard's index, and returns the `file_keys` of all its rows."""
+    rows = map(json.loads, Part(shard, (), folder).index_lines())
+    pairs = np.array([[(row["size"], row["crc32"]), file_key(row)] for row in rows], np.uint64)
+    return pairs[..., 0] << np.uint64(32) | pairs[..., 1]
+
+
+def _compact(rows: np.ndarray) -> Sequence[int]:
+    """Returns ascending row numbers as a range if they have no gaps, and else as a list."""
+    if len(rows) and rows[-1] - rows[0] < len(rows):
+        return range(rows[0], rows[-1] + 1)
+    return list(map(int, rows))
 
 
 def read_images(samples: Sequence[tuple[Part, IndexRow]]) -> list[bytes]:

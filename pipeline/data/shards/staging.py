@@ -83,7 +83,7 @@ class StageJob:
                 for image, sha256 in self._images(survey):
                     offset, size = contents.tell(), contents.write(image.content or b"")
                     own = image.name or f"{self.number}/{image.position}"
-                    entries = [entry.to_json() for entry in image.entries]
+                    entries = list(map(_as_json, image.entries))
                     print(json.dumps([own, offset, size, sha256, entries]), file=lines)
             images.upload(images_path)
             rows.upload(rows_path)
@@ -115,3 +115,8 @@ class StageJob:
     def _file(self, ending: str) -> Location:
         """Returns one of the job's files in the staging folder."""
         return self.folder / f"{self.stem}.{ending}"
+
+
+def _as_json(entry: Entry) -> dict[str, object]:
+    """Returns the fields of an entry in a pack."""
+    return asdict(entry) if isinstance(entry, Reject) else entry.to_json()

@@ -11,7 +11,6 @@ from pipeline.data.image_set import ImageSet
 from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.images.value_range import format_range
 from pipeline.data.scenes import is_generated
-from pipeline.data.shards.batches import Corpus
 from pipeline.data.shards.comparing import (
     holds,
     is_sharded,
@@ -24,7 +23,7 @@ from pipeline.data.shards.growth import Base
 from pipeline.data.shards.manifest import DatasetFolder, Split, shared_value_range
 from pipeline.data.shards.options import ShardOptions, write_rejects
 from pipeline.data.shards.packing import SplitPlan
-from pipeline.data.shards.read import Subset
+from pipeline.data.shards.repair import is_repaired, require_unused
 from pipeline.data.workload import Workload
 from pipeline.errors import UsageError
 from pipeline.io.progress import progress_bar
@@ -69,8 +68,9 @@ def shard(
     for source in sources:
         require_plain_name(source.name, "a split's name")
     plans = {source.name: SplitPlan(dataset, source, options, base) for source in sources}
-    _require_same_splits(dataset, stored, plans, hasher)
-    new = [name for name in plans if name not in stored]
+    if not (base or stored or any(source.packs for source in sources)):
+        _require_captions(plans, {})
+    new = _splits_to_write(dataset, stored, plans, hasher)
     inputs = [each for name in new for each in plans[name].inputs]
     if new:
         workloads = (plans[name].workload(decodes=True) for name in new)
@@ -80,14 +80,12 @@ def shard(
         with lease(dataset.location, f'the sharding of "{dataset.name}"', wait=wait):
             if dataset.splits() != stored:  # another process wrote it while we waited
                 Base.open(dataset, dataset.splits(), extend)
-                _require_same_splits(dataset, dataset.splits(), plans, hasher)
+                new = _splits_to_write(dataset, dataset.splits(), plans, hasher)
             needs = [*inputs, base.dataset.location] if base else inputs
             write_needs(dataset.location, dataset.storage, needs)
-            _write_dataset(dataset, plans, options, base, compute, check)
+            _write_dataset(dataset, plans, new, options, base, compute, check)
             write_needs(dataset.location, dataset.storage, [])  # the manifest says it now
     splits = dataset.splits()
-    if not wait and new and {"train", "val"} <= set(splits):
-        Corpus(*(Subset.of(dataset, splits[name]) for name in ("train", "val"))).warn_of_overlap()
     if not wait and (same := [name for name in plans if stored.get(name) == splits[name]]):
         log.info("Sharded before, and left as it is: %s.", ", ".join(same))
     images = sum(splits[name].rejected for name in new)
@@ -100,16 +98,18 @@ def shard(
     return summarise(dataset, splits)
 
 
-def _require_same_splits(
+def _splits_to_write(
     dataset: DatasetFolder,
     stored: Mapping[str, Split],
     plans: Mapping[str, SplitPlan],
     hasher: Hasher,
-) -> None:
-    """Raises UsageError if a stored split has other content or options than its source.
+) -> list[str]:
+    """Returns the splits that are not stored yet, or whose rejected images have been repaired.
 
-    Splits may be added but never changed, because runs refer to them.
+    Raises UsageError if a stored split differs from its source in any other way, because runs
+    refer to it.
     """
+    new = []
     for name, plan in plans.items():
         given, own = plan.options.value_range, shared_value_range(stored)
         if given and given != own and (own or name in stored):
@@ -118,29 +118,49 @@ def _require_same_splits(
                 f"{f'the value range {format_range(own)}' if own else 'no value range'}, which its "
                 "splits share. Use another --name, or set data.value_range when you train."
             )
-        if name in stored and not holds(stored[name], plan, hasher):
+        if name in stored and holds(stored[name], plan, hasher):
+            continue
+        new.append(name)
+        if name in stored and is_repaired(stored[name], plan, hasher):
+            require_unused(plan)
+            plan.stem = f"{name}-{stored[name].content[:6]}"  # the old files last until the end
+        elif name in stored:
             raise UsageError(
                 f'Dataset "{dataset.name}" already has a split "{name}", made from '
                 f"{stored[name].origin} with other images, captions or options. Use another "
                 f"--name or --split, or first run `virtex delete dataset {dataset.name}`."
             )
+    return new
+
+
+def _require_captions(plans: Mapping[str, SplitPlan], splits: Mapping[str, Split]) -> None:
+    """Raises UsageError if captions are needed, and none of the accepted images has one."""
+    source = next(iter(plans.values())).source
+    has_images = splits or any(plan.samples for plan in plans.values())
+    found = any(p.has_captions for p in plans.values()) or any(s.captions for s in splits.values())
+    if source.needs_captions and has_images and not found:
+        raise UsageError(
+            f"No image of {source.origin} has a caption. Name a table's column or a JSON field "
+            "with --caption-column, or make captions from several with --caption-template."
+        )
 
 
 def _write_dataset(
     dataset: DatasetFolder,
     plans: Mapping[str, SplitPlan],
+    new: Sequence[str],
     options: ShardOptions,
     base: Base | None,
     compute: Workers,
     check: Check | None,
 ) -> None:
-    """Writes the missing splits, the list of rejects and the manifest.
+    """Writes the `new` splits, the list of rejects and the manifest.
 
     The caller must hold the dataset's lease.
     """
     dataset.location.discard_partial_writes()
     hasher, stored = Hasher(dataset.storage, compute), dataset.splits()
-    splits, new, sample = dict(stored), [name for name in plans if name not in stored], Survey()
+    splits, sample, kept = dict(stored), Survey(), [name for name in stored if name not in new]
     for name, plan in plans.items():
         if name in new:
             splits[name], survey = _write_split(plan, hasher)
@@ -150,7 +170,7 @@ def _write_dataset(
             splits[name] = moved
     if check:
         check(splits)
-    write_rejects(dataset, stored, {name: plans[name].rejects for name in new})
+    write_rejects(dataset, kept, {name: plans[name].rejects for name in new})
     for name in new:
         plans[name].rejects.require_within_limit(splits[name], options.max_rejected, dataset)
     # A transfer task chooses the range for its labelled images itself, with its backbone.
@@ -160,12 +180,18 @@ def _write_dataset(
     value_range = known.fitted_to_spans(spans, f'dataset "{dataset.name}"', setting).value_range
     if base:
         base.require_readable()
-        added = (name for name in (*base.splits, *new) if name not in stored)
+        added = (name for name in (*base.splits, *new) if name not in kept)
         splits = {n: splits[n] for n in stored} | {n: base.inherit(n, splits.get(n)) for n in added}
-    splits |= {n: replace(splits[n], value_range=value_range) for n in splits if n not in stored}
-    _delete_unlisted(dataset, splits)
+    _require_captions(plans, splits)
+    splits |= {n: replace(splits[n], value_range=value_range) for n in splits if n not in kept}
+    listed, earlier = _files_of(splits), _files_of(stored)
+    for stem in (receipt.removesuffix(".json") for receipt in dataset.receipts.names()):
+        for name in {f"{stem}.tar", f"{stem}.index.jsonl"} - listed - earlier:
+            (dataset.location / name).delete()  # from an attempt with another source or options
     dataset.staging.delete_folder()
     dataset.write_manifest(splits)
+    for name in earlier - listed:
+        (dataset.location / name).delete()
     dataset.receipts.delete_folder()
     for name in plans:
         remember_same_tars(splits[name], hasher)
@@ -216,16 +242,10 @@ def _write_split(plan: SplitPlan, hasher: Hasher) -> tuple[Split, Survey]:
     return split, survey
 
 
-def _delete_unlisted(dataset: DatasetFolder, splits: dict[str, Split]) -> None:
-    """Deletes the shards that have a receipt but are not in `splits`.
-
-    An interrupted attempt with another source or other options may have left some.
-    """
-    listed = {shard.index.name for split in splits.values() for shard in split.shards}
-    listed |= {each.name for split in splits.values() if not split.tars_in for each in split.shards}
-    for stem in (receipt.removesuffix(".json") for receipt in dataset.receipts.names()):
-        for name in {f"{stem}.tar", f"{stem}.index.jsonl"} - listed:
-            (dataset.location / name).delete()
+def _files_of(splits: Mapping[str, Split]) -> set[str]:
+    """Returns the names of the splits' indexes and tars in the dataset's folder."""
+    indexes = {shard.index.name for split in splits.values() for shard in split.shards}
+    return indexes | {each.name for s in splits.values() if not s.tars_in for each in s.shards}
 
 
 def summarise(dataset: DatasetFolder, splits: dict[str, Split]) -> dict[str, Any]:
@@ -240,6 +260,7 @@ def summarise(dataset: DatasetFolder, splits: dict[str, Split]) -> dict[str, Any
                 "given": split.images + split.rejected,
                 "images": split.images,
                 "captions": split.captions,
+                "uncaptioned": split.uncaptioned,
                 "shards": len(split.shards),
                 "rejected": split.rejected,
                 "filtered": split.filtered,

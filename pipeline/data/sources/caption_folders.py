@@ -140,7 +140,8 @@ def _without_caption(image: str, folder: Location | None, reason: str) -> list[E
 def _paired_entries(root: Location, *, for_identity: bool = False) -> Iterator[Entry]:
     """Yields the entries of each group of files that share a stem.
 
-    The identity counts invisible captions as text, and does not count unused .caption files.
+    The identity counts invisible captions as text and an image without a caption file as a reject.
+    It does not count unused .caption files.
     """
     by_stem: ExternalSorter[str] = ExternalSorter()
     has_tars = False
@@ -170,8 +171,7 @@ def _pair_files(root: Location, paths: list[str], *, for_identity: bool) -> list
             entries += _read_text(root, image, text, is_text)
             used.add(text)
         if not own:
-            reason = "it has no caption: there is no .txt or .caption file beside it"
-            entries.append(Reject(image, reason, folder=root))
+            entries.append(Reject(image, "") if for_identity else Sample(image, folder=root))
     return entries + [
         Reject(text, reason, "caption", folder=root)
         for text, reason in unused.items()

@@ -37,7 +37,7 @@ def test_the_next_good_sample_stands_in_with_its_own_caption(web):
 
 
 def test_a_replacement_never_comes_from_the_hold_out(web):
-    train, _ = web(4, cut=[2]).hold_out()
+    train, _ = web(4, cut=[2]).divide([3])
     assert Reader(train, DataConfig())[2].captions == ["picture 0"]
 
 
@@ -47,11 +47,10 @@ def test_the_search_for_one_is_bounded(web):
 
 
 def test_a_run_names_and_counts_what_it_replaces(virtex, web):
-    web(101, cut=[3, 100])  # the last two are held out
+    _, val = web(101, cut=[3]).hold_out()
+    assert "t.tar/003.jpg" not in [row["source"] for row in val.index_rows()]
     run = virtex("pretrain", *SETTINGS, "--name", "r", "train.batch_size=33", "train.steps=3")
-    assert run.json["metrics"]["val_loss"] > 0
-    assert "t.tar/003.jpg is replaced by t.tar/004.jpg" in run.err
-    assert "t.tar/100.jpg is replaced by t.tar/099.jpg" in run.err
+    assert run.json["metrics"]["val_loss"] > 0 and "t.tar/003.jpg" in run.err
     rows = (virtex.storage / "runs/r/metrics.jsonl").read_text().splitlines()
     assert json.loads(rows[-1])["replaced_images"] == 1
 

@@ -23,7 +23,7 @@ def members(view):
     ("sizes", "held"), [([2], 1), ([20, 9], 1), ([500, 500], 20), ([1000] * 300, 5000)]
 )
 def test_the_hold_out_is_two_percent_within_limits(sizes, held):
-    train, val = map(members, subset(sizes).hold_out())
+    train, val = map(members, subset(sizes).hold_out(searched=0))
     assert (len(val), len(train | val), len(train & val)) == (held, sum(sizes), 0)
 
 
