@@ -29,6 +29,7 @@ from pipeline.runtime.arguments import (
     Backbone,
     BatchSize,
     Beam,
+    CaptionTemplate,
     Dataset,
     Given,
     ImageFolder,
@@ -124,6 +125,7 @@ def adapt(
     source: Sources,
     *more_sources: PathOrUrl,
     images: ImageFolder = None,
+    caption_template: CaptionTemplate = None,
     backbone: Annotated[
         PathOrUrl | None,
         Arg(
@@ -164,6 +166,7 @@ def adapt(
     return adapt(
         [os.fspath(each) for each in (*as_list(source), *more_sources)],
         location(images),
+        caption_template,
         location(labels),
         config,
         few_shot,
@@ -197,6 +200,7 @@ def shard(
         str | Sequence[str],
         Arg("NAME", "the table's columns or tars' JSON fields with captions", several="repeat"),
     ] = (),
+    caption_template: CaptionTemplate = None,
     split_column: Annotated[
         str | None, Arg("NAME", "the table's column that gives each image's split")
     ] = None,
@@ -213,7 +217,12 @@ def shard(
     value_range: PixelRange = None,
     max_rejected: Annotated[
         float,
-        Arg("SHARE", "fail if a split's rejects are more than this share, and more than 20", 0, 1),
+        Arg(
+            "SHARE",
+            "fail if a split loses more than this share, and over 20 or half of its images",
+            0,
+            1,
+        ),
     ] = 0.05,
     min_caption_length: Annotated[
         int | None, Arg("CHARACTERS", "drop captions that are shorter than this", least=1)
@@ -246,6 +255,7 @@ def shard(
         split=split,
         image_column=image_column,
         caption_columns=as_list(caption_column),
+        caption_template=caption_template,
         split_column=split_column,
         extend=extend,
         shard_size=shard_size,

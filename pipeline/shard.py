@@ -25,6 +25,7 @@ def shard_sources(
     split: str | None = None,
     image_column: str | None = None,
     caption_columns: Sequence[str] = (),
+    caption_template: str | None = None,
     split_column: str | None = None,
     extend: str | None = None,
     shard_size: int = ShardOptions.shard_size,
@@ -52,6 +53,8 @@ def shard_sources(
         NameList.read(only) if only else None,
         parse_value_range(value_range, "--value-range"),
     )
-    columns = Columns(image_column, tuple(caption_columns), split_column)
-    sources = open_images(paths, images=images, split=split, columns=columns)
+    columns = Columns.of_flags(image_column, caption_columns, split_column, caption_template)
+    sources = open_images(
+        paths, images=images, split=split, columns=columns, is_addition=bool(extend)
+    )
     return write.shard(dataset, sources, compute, options, extend=extend)

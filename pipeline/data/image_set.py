@@ -169,6 +169,8 @@ class Reject:
     """The user's filter that removed it, if any. Such rejects do not count as failures."""
     folder: Location | None = None
     """The folder that `source` starts from, as in the samples beside it."""
+    keeps_image: bool = False
+    """True if the source says that this is no caption. The image is then kept without one."""
 
     def to_json(self) -> dict[str, Any]:
         """Returns the fields that a dataset stores."""
@@ -228,7 +230,7 @@ class ImageSet:
     classes: tuple[str, ...] = ()
     packs: Sequence[Pack] = ()
     needs_captions: bool = False
-    """True if an image without a caption is of no use."""
+    """True if the set was read for its captions. Some of its images may lack one."""
     tars_in: Location | None = None
     """The folder that the tars' labels start from, if the set is nothing but tars."""
     class_ids: tuple[str, ...] = ()
@@ -342,7 +344,7 @@ def warn_of_shared(shared: int, total: int, data: object, *, at_least: bool = Fa
 
 def too_many_rejected(faulty: int, given: int, share: float = MAX_REJECTED) -> bool:
     """True if more of the `given` images are missing or unreadable than a command accepts."""
-    return faulty > max(ALWAYS_TOLERATED, share * given)
+    return faulty > max(min(ALWAYS_TOLERATED, given / 2), share * given)
 
 
 def read_image_file(folder: Location, name: str) -> bytes | Reject:

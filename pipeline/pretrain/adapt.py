@@ -8,6 +8,7 @@ from pipeline.config import Config
 from pipeline.data.content import Hasher
 from pipeline.data.shards.read import file_key
 from pipeline.data.sources.readers import open_images
+from pipeline.data.sources.rows import Columns
 from pipeline.errors import UsageError, count_with_noun
 from pipeline.io.storage import Location, require_writable
 from pipeline.model.backbone_settings import with_backbone
@@ -33,6 +34,7 @@ RECIPE, LABELS_TASK = "adapt", "few-shot"
 def adapt(
     paths: Sequence[str],
     images: Location | None,
+    caption_template: str | None,
     labels: Location | None,
     config: Config,
     few_shot: Config,
@@ -51,7 +53,8 @@ def adapt(
     # Every input is checked before the sharding, which may take hours.
     named = Run.named(storage, name) if name else None
     require_writable(storage)
-    hasher, sources = Hasher(storage, compute), open_images(paths, "captions", images=images)
+    hasher, columns = Hasher(storage, compute), Columns.of_flags(None, (), None, caption_template)
+    sources = open_images(paths, "captions", images=images, columns=columns)
     inputs, config = find_inputs(config, storage, hasher)
     scored = scored_files(labels, hasher) if labels else set()
     captions = CaptionDataset.of(sources, hasher)

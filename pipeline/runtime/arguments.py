@@ -187,6 +187,14 @@ ImageFolder = Annotated[
     PathOrUrl | None,
     Arg("DIR", "the folder of the images, if they are not found near the captions"),
 ]
+CaptionTemplate = Annotated[
+    str | None,
+    Arg(
+        "TEXT",
+        'make each caption from a table\'s columns, as in "{colour} {type} by {brand}". For class '
+        "folders, {label} is the folder's name",
+    ),
+]
 Images = Annotated[
     Given | Iterable[Given],
     Arg("IMAGE_OR_FOLDER", "image files or folders, as paths or fsspec URLs", several="*"),

@@ -225,7 +225,7 @@ class Subset:
         """Returns the positions of `count` random samples. Added shards change few of them."""
         if not self.parts[0].tars_in:
             return list(range(len(self))[::-1][:count])
-        ranks, positions, drawn = [], [], 0
+        ranks, positions, drawn = list[np.ndarray](), list[np.ndarray](), 0
         for n in sorted(range(len(self.parts)), key=lambda n: self.parts[n].shard.sha256):
             if len(ranks) >= HOLD_OUT_TARS and drawn >= 5 * count:
                 break

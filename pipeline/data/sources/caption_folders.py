@@ -2,17 +2,19 @@
 
 import logging
 import posixpath
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from pipeline.data.external_sort import ExternalSorter
 from pipeline.data.image_set import Entry, ImageSet, Reject, Sample, Stream
 from pipeline.data.sources.files import identity_of, read_in_order, visible_files
+from pipeline.data.sources.label_rows import Locate
 from pipeline.data.sources.paths import is_image_name, is_tar_name, normalise_path, path_key
 from pipeline.data.sources.rows import Columns, RowSplit, caption_entries
 from pipeline.data.sources.source import Source
-from pipeline.data.sources.tables import splits_of_tables, table_rows
+from pipeline.data.sources.tables import TABLE_FLAGS, image_locator, splits_of_tables, table_rows
 from pipeline.data.tokenizer import has_visible_text, normalise
 from pipeline.errors import UsageError
 from pipeline.io.serialization import fingerprint
@@ -21,6 +23,10 @@ from pipeline.io.storage import Location
 log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 1_000_000
+JUDGED_CAPTIONS = 1000
+"""How many caption files of a folder decide whether they hold boxes."""
+
+_NUMBER = re.compile(r"-?\d*\.?\d+(e-?\d+)?", re.IGNORECASE)
 
 
 def is_metadata(path: str) -> bool:
@@ -38,52 +44,80 @@ def read_metadata_folder(source: Source) -> list[ImageSet]:
             raise UsageError(f"{root} has both {other} and {file}. Give one of them as the source.")
     if not files:
         return []
-    source.uses("--image-column", "--caption-column", "--split-column")
+    source.uses(*TABLE_FLAGS)
     tables, sets = [root / file for file in files], []
+    locators = {table: image_locator(source.at(table), RowSplit("")) for table in tables}
     content = identity_of(*tables)
     for split in splits_of_tables(source, tables):
         columns = replace(source.columns, split=split.column)
         identity = split.identity_in(fingerprint([files, content, columns.identity]))
-        entries = Stream(partial(_metadata_entries, root, files, source.columns, split))
+        entries = Stream(partial(_metadata_entries, root, locators, source.columns, split))
         sets.append(ImageSet(split.name, root, identity, entries))
     return sets
 
 
 def _metadata_entries(
-    root: Location, files: list[str], columns: Columns, split: RowSplit
+    root: Location, locators: dict[Location, Locate], columns: Columns, split: RowSplit
 ) -> Iterator[Entry]:
-    """Yields the entries of a split's rows. The first split rejects the images without a row."""
-    mentions: ExternalSorter[str | None] = ExternalSorter()
-    for file in files:
-        folder = file.removesuffix(posixpath.basename(file))
-        for row in table_rows(root / file, columns):
-            if name := row.image_name():
-                mentions.add(path_key(folder + name), None)
+    """Yields the entries of a split's rows. The first split has the images without a row."""
+    mentions: ExternalSorter[tuple[str, bool]] = ExternalSorter()
+    inside = f"{str(root).rstrip('/')}/"
+    for table, locate in locators.items():
+        for row in table_rows(table, columns):
+            folder, name = locate(row.image_name())
+            path = name if name.startswith("/") else f"{folder}/{name}"
+            if name and path.startswith(inside):
+                folder, name = root, path.removeprefix(inside)
+                mentions.add(stem_of(name), (name, True))
+                mentions.add(normalise_path(name), (name, True))  # an id may hold a dot
             if not split.takes(row.split):
                 continue
             if name:
-                yield from split.checked(row).caption_entries(folder + name, root)
+                yield from split.checked(row).caption_entries(name, folder)
             else:
-                yield Reject(folder + row.where, row.no_image or "it names no image", folder=root)
+                where = f"{table.parent}/{row.where}".removeprefix(inside)
+                yield Reject(where, row.no_image or "it names no image", folder=root)
     if not split.takes(None):
         return
     for path in filter(is_image_name, visible_files(root)):
-        mentions.add(path_key(path), path)
-    for paths in map(list, mentions.groups()):
-        if None not in paths:
-            for each in paths:
-                yield Reject(str(each), "it has no row in the metadata", folder=root)
+        mentions.add(stem_of(path), (path, False))
+    for group in map(list, mentions.groups()):
+        named = {path_key(name) for name, has_row in group if has_row}
+        for path, has_row in group:
+            if not has_row and named.isdisjoint([path_key(path), stem_of(path)]):
+                yield Sample(path, folder=root)
 
 
 def read_caption_files(source: Source) -> list[ImageSet]:
     """Reads a folder tree with a `.txt` or `.caption` file beside its images."""
-    root, total, paired = source.place, 0, False
+    root, total, first = source.place, 0, list[Entry]()
     for entry in _paired_entries(root, for_identity=True):
-        paired = paired or isinstance(entry, Sample)
+        if isinstance(entry, Sample) and len(first) < JUDGED_CAPTIONS:
+            first += [entry] if entry.captions or not first else []
         about = entry.captions if isinstance(entry, Sample) else entry.kind
         total += int(fingerprint([entry.source, about]), 16)
+    refuse_boxes(root, first)
     entries = Stream(partial(_paired_entries, root))
-    return [ImageSet("", root, fingerprint(total), entries)] if paired else []
+    return [ImageSet("", root, fingerprint(total), entries)] if first else []
+
+
+def refuse_boxes(origin: Location, entries: Iterable[Entry]) -> None:
+    """Raises UsageError if most captions are coordinates, as YOLO, KITTI and DOTA write them."""
+    captioned = [each for each in entries if isinstance(each, Sample) and each.captions]
+    boxes = [each for each in captioned if _is_boxes(each.captions[0])]
+    if 2 * len(boxes) > len(captioned):
+        raise UsageError(
+            f"{origin}: the text files hold boxes, not captions. That of {boxes[0].source} starts "
+            f"with {boxes[0].captions[0][:40]!r}. To train a detector, use `virtex transfer "
+            "detect`. To pretrain, give a table of captions."
+        )
+
+
+def _is_boxes(text: str) -> bool:
+    """True if the text's last line has four or more numbers, and at most one word."""
+    pieces = re.findall(r"[^\s,;]+", text.strip().rpartition("\n")[2])
+    numbers = sum(bool(_NUMBER.fullmatch(piece)) for piece in pieces)
+    return numbers >= max(4, len(pieces) - 1)
 
 
 def is_text_name(path: str) -> bool:

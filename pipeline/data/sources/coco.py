@@ -8,15 +8,16 @@ import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from pipeline.data.image_set import Entry, ImageSet, Reject, Sample, Stream
 from pipeline.data.sources.files import identity_of, visible_names
 from pipeline.data.sources.paths import image_folder
+from pipeline.data.sources.rows import caption_entries, flagged_caption
 from pipeline.data.sources.source import Source
 from pipeline.data.sources.split_names import SPLIT_WORDS
-from pipeline.data.tokenizer import has_visible_text
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location, access_errors
 
@@ -109,25 +110,25 @@ def _captions(source: Source, categories: Mapping[str, tuple[str, ...]]) -> list
         )
     names = file_names(file, content)
     captions: dict[str, list[str]] = defaultdict(list)
-    empty = []
+    lost: list[tuple[str, Reject]] = []
     for position, entry in enumerate(entries(file, content, "annotations", "image_id", "caption")):
         key, given = id_text(entry["image_id"]), entry["caption"]
-        own = captions[key]
-        for caption in given if isinstance(given, list) else [given]:
-            if isinstance(caption, str) and has_visible_text(caption):
-                own.append(caption)
+        where, own = f"annotations[{position}] of {file.name}", captions[key]
+        if flagged := flagged_caption("", entry, where, None):
+            lost.append((key, flagged))
+            continue
+        for each in caption_entries("", given, where):
+            if isinstance(each, Sample):
+                own += each.captions
             else:
-                empty.append((key, f"annotations[{position}] of {file.name} holds no text"))
+                lost.append((key, each))
     folder = _find_images(source, [name for key, name in names.items() if captions[key]])
     ids = {id_text(image["id"]): _whole_as_int(image["id"]) for image in content["images"]}
     found: list[Entry] = [
         Sample(name, tuple(captions[key]), categories.get(key, ()), ids[key], folder)
-        if captions[key]
-        else Reject(name, "it has no caption", folder=folder)
         for key, name in names.items()
     ]
-    lost = ((names[key], reason) for key, reason in empty if key in names and captions[key])
-    found += (Reject(name, reason, "caption", folder=folder) for name, reason in lost)
+    found += (replace(each, source=names[key], folder=folder) for key, each in lost if key in names)
     return found + _unlisted(file, captions, names, folder)
 
 

@@ -13,6 +13,7 @@ from itertools import islice
 from pipeline.data.sources.files import text_lines
 from pipeline.data.sources.paths import is_image_name
 from pipeline.data.sources.rows import (
+    FLAG_COLUMNS,
     LANGUAGE_TAG,
     Columns,
     Header,
@@ -34,6 +35,8 @@ _LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)*\]")
 # Without an extension, a name needs the language tag: "Batch#1 captions" is a title.
 _FLICKR_NAME = rf"[^\t]+?\.\w+|[\w-]+(?={LANGUAGE_TAG}#)"
 _FLICKR_LINE = re.compile(rf"({_FLICKR_NAME})(?:{LANGUAGE_TAG})?#\d+(?: ?[\t ](.*))?", re.DOTALL)
+_ID = r"[\w./-]*\d[\w./-]*"
+_ID_LINE = re.compile(rf"({_ID}|\S+\.\w+) +(\S.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,7 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
     layout = _find_layout(file, columns)
     if isinstance(layout, int):
         if columns.split:
-            raise UsageError(
-                f"{file} is in Flickr's format, which has no split column. Use --only."
-            )
+            raise UsageError(f"{file} has no header, and so no split column. Use --only.")
         yield from _flickr_rows(file, layout)
         return
     if layout.delimiter == "\t":  # some TSV files quote as CSV does, and others never quote
@@ -80,6 +81,7 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
     names, split_name = layout.header, "" if split is None else layout.header[split]
     header = Header(layout.delimiter, names[image], names[text], split_name, image < text)
     label, keeps_cells = file.name, columns.all_cells or "label" in columns.kinds
+    keeps_cells = keeps_cells or not set(names).isdisjoint(FLAG_COLUMNS)
     for number, cells in _records(file, layout):
         if not "".join(cells).strip() or cells == layout.header:  # joined files repeat the header
             continue
@@ -88,6 +90,8 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
             flaw = f"has {len(cells)} cells, not {width}: quote text with {layout.delimiter!r}"
         cells += [""] * (width - len(cells))
         texts = [_parse_cell(cells[position]) for position in layout.texts]
+        if columns.template:
+            texts = [columns.template.fill(texts)]
         own_split = None if split is None else cells[split]
         row = Row(f"{label} line {number}", cells[image], texts, flaw, header, own_split)
         if keeps_cells:
@@ -96,7 +100,7 @@ def delimited_rows(file: Location, columns: Columns) -> Iterator[Row]:
 
 
 def _find_layout(file: Location, columns: Columns) -> _Layout | int:
-    """Detects a file's layout. For Flickr's format, returns the first data line's number."""
+    """Detects a file's layout. For lines of a name and a caption, returns the first's number."""
     top = enumerate(islice(text_lines(file), HEADER_WITHIN_LINES), 1)
     lines = [(number, line) for number, line in top if line.strip(f"{DELIMITERS} \r\n")]
     if not lines:
@@ -122,6 +126,12 @@ def _find_layout(file: Location, columns: Columns) -> _Layout | int:
         possible_headers.append((number, max(readings.values(), key=len)))
     if not needs_header and (layout := _headerless(*lines[0], _is_url)):  # Conceptual Captions
         return layout
+    if not needs_header:  # as in ROCO, the images are named by ids
+        layouts = [_headerless(*each, _is_id) for each in lines]
+        if layouts[0] and 2 * sum(map(bool, layouts)) > len(lines):
+            return layouts[0]
+        if all(_ID_LINE.fullmatch(line) for _, line in lines):
+            return lines[0][0]
     if possible_headers:
         number, header = max(possible_headers, key=lambda each: sum(map(bool, each[1])))
         try:
@@ -145,6 +155,11 @@ def _headerless(number: int, line: str, is_image: Callable[[str], bool]) -> _Lay
     return None
 
 
+def _is_id(cell: str) -> bool:
+    """True if the cell holds one word with a digit."""
+    return bool(re.fullmatch(_ID, cell))
+
+
 def _is_url(cell: str) -> bool:
     """True if the cell holds a web address."""
     return cell.startswith(("http://", "https://"))
@@ -163,7 +178,8 @@ def _records(file: Location, layout: _Layout) -> Iterator[tuple[int, list[str]]]
     lines = islice(text_lines(file), layout.first_line - 1, None)
     if not layout.quoted:
         for number, line in enumerate(lines, layout.first_line):
-            yield number, line.rstrip("\r\n").split(layout.delimiter)
+            cells = line.rstrip("\r\n").split(layout.delimiter)
+            yield number, [cell.lstrip(" ") for cell in cells] if layout.padded else cells
         return
     reader = csv.reader(
         lines, delimiter=layout.delimiter, skipinitialspace=layout.padded, strict=True
@@ -210,10 +226,11 @@ def _parse_cell(cell: str) -> object:
 
 
 def _flickr_rows(file: Location, first_line: int) -> Iterator[Row]:
-    """Yields the rows of a file in Flickr's format, where quotes are part of the caption."""
+    """Yields lines of a name and a caption, as in Flickr's format. Quotes are part of the text."""
     label = file.name
     for number, line in enumerate(text_lines(file), 1):
         if number >= first_line and line.strip():
-            match = _FLICKR_LINE.fullmatch(line.rstrip("\t\r\n"))
+            text = line.rstrip("\t\r\n")
+            match = _FLICKR_LINE.fullmatch(text) or _ID_LINE.fullmatch(text)
             name, caption = match.groups() if match else (None, None)
             yield Row(f"{label} line {number}", name, [caption])

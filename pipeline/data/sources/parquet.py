@@ -37,13 +37,10 @@ def parquet_rows(file: Location, columns: Columns) -> Iterator[Row]:
     """Yields the rows of a Parquet file of image names, reading only the needed columns."""
     with access_errors(file, "read"), _opened(file) as table:
         fields = Fields.find(table.schema_arrow.names, columns, str(file), "parquet")
-        label, schema, column = file.name, table.schema_arrow, fields.header.text
-        classes = _class_names(schema, column) if "label" in columns.kinds else {}
+        label, schema = file.name, table.schema_arrow
         has_bytes = any(_bytes_kind(each.type) for each in schema if each.name in fields.used)
         records = _records(table, fields.used, IMAGES_AT_ONCE if has_bytes else ROWS_AT_ONCE)
         for number, record in enumerate(records, 1):
-            if classes:
-                record[column] = _named(record[column], classes)
             yield fields.row(f"{label} row {number}", record)
 
 
@@ -198,10 +195,15 @@ def _has_bytes(metadata: Any, column: str) -> bool:
 def _records(
     table: Any, names: Sequence[str], at_once: int, groups: list[int] | None = None
 ) -> Iterator[Record]:
-    """Yields these columns of the rows of an open file, or of some of its row groups."""
+    """Yields these columns of the rows of an open file, or of some of its row groups.
+
+    A Hugging Face `ClassLabel` is given by its name.
+    """
     present = [name for name in names if name in table.schema_arrow.names]
+    classes = {name: own for name in present if (own := _class_names(table.schema_arrow, name))}
     for batch in table.iter_batches(at_once, groups, present, use_threads=False):
-        yield from batch.to_pylist()
+        for record in batch.to_pylist():
+            yield record | {name: _named(record[name], own) for name, own in classes.items()}
 
 
 @contextmanager

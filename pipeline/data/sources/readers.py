@@ -19,6 +19,7 @@ from pipeline.data.external_sort import ExternalSorter
 from pipeline.data.image_set import Entry, ImageSet, Sample, Stream
 from pipeline.data.images.decoding import BadImageError, require_file_size
 from pipeline.data.sources import caption_folders, coco, exports, tables, tars
+from pipeline.data.sources.class_captions import read_class_captions
 from pipeline.data.sources.class_folders import LABEL_LAYOUTS, read_labelled_folder
 from pipeline.data.sources.files import visible_files, visible_names
 from pipeline.data.sources.json_files import json_kind
@@ -46,8 +47,8 @@ _UNREAD_SUFFIXES = (".zip", ".gz", ".xlsx", ".xls", ".ods", ".arrow")
 _EXPECTED: dict[Need, str] = {
     "captions": (
         "Give a table of captions, tars, Parquet files, or a folder with one of these: "
-        "annotations/captions_train2017.json beside train2017/, a metadata.jsonl, or a .txt or "
-        ".caption file beside each image."
+        "annotations/captions_train2017.json beside train2017/, a metadata.jsonl, a .txt or "
+        ".caption file beside each image, or a folder of images for each class."
     ),
     "labels": LABEL_LAYOUTS,
     "boxes": (
@@ -108,14 +109,16 @@ def _read_split_folders(source: Source) -> list[ImageSet]:
     if "train" not in splits or len(splits) < len(names):
         return []
     wanted, sets = source.select(splits), list[ImageSet]()
-    for split in wanted:
-        try:
-            own = _read(replace(source.at(root / splits[split]), split=None))
-        except UsageError as error:
-            if beside := tables.read_table_folder(source):  # such as train.csv and val.csv
-                return beside
-            hint = " To take just one folder, pass --split." if len(wanted) > 1 else ""
-            raise UsageError(f"{error}{hint}") from error
+    inner = {split: replace(source.at(root / splits[split]), split=None) for split in wanted}
+    try:
+        found = {split: _read_folder(each) for split, each in inner.items()}
+    except UsageError as error:
+        hint = " To take just one folder, pass --split." if len(wanted) > 1 else ""
+        raise UsageError(f"{error}{hint}") from error
+    if not all(found.values()) and (beside := tables.read_table_folder(source)):
+        return beside  # such as train.csv and val.csv
+    for split in wanted if any(found.values()) else ():
+        own = found[split] or _read_image_folder(inner[split])
         is_divided = len({each.name for each in own}) > 1
         sets += own if is_divided and split == "train" else [replace(e, name=split) for e in own]
     return sets
@@ -155,11 +158,13 @@ def open_images(
     split: str | None = None,
     columns: Columns = Columns(),  # noqa: B008
     scratch: Location | None = None,
+    is_addition: bool = False,
 ) -> list[ImageSet]:
     """Reads files, folders and patterns, and returns the splits that they make together.
 
     `split` selects one split of sources that have several, or names their only one. With boxes,
     each annotation file stays a set of its own, whose name is empty if its path names no split.
+    With `is_addition`, the sources add to a dataset that has captions.
     """
     if images:
         with access_errors(images, "read"):
@@ -169,6 +174,7 @@ def open_images(
                 )
     places = matching_places(sources)
     first = Source(places[0], need, images, split, _columns_for(need, columns), scratch=scratch)
+    first = replace(first, is_addition=is_addition or len(places) > 1)
     opened = [(source, _read(source)) for source in _group_files(first, places)]
     _refuse_unused_flags(first)
     if need == "boxes":
@@ -260,9 +266,11 @@ def _read(source: Source) -> list[ImageSet]:
         if not (source.listed or is_folder or place.is_file()):
             raise UsageError(f"There is no {place}. {_EXPECTED[need]}")
         if is_folder:
-            for reader in READERS:
-                if reader.folders and need in reader.gives and (sets := reader.read(source)):
-                    return _by_top_folder(source, sets)
+            sets = _read_folder(source)
+            if need == "captions" and not sets:  # only a whole source may do without sentences
+                sets = read_class_captions(source) or _without_captions(source)
+            if sets:
+                return sets
             raise UsageError(f"{place} holds no {need}. {_EXPECTED[need]}")
         own = _file_reader(next(iter(source.listed.values()), place), need)
         if own and (sets := own.read(source)):
@@ -271,6 +279,21 @@ def _read(source: Source) -> list[ImageSet]:
         f"{place} is of a type that is not read. Unpack an archive. Save a spreadsheet as CSV, and "
         f"an Arrow file as Parquet. {_EXPECTED[need]}"
     )
+
+
+def _read_folder(source: Source) -> list[ImageSet]:
+    """Returns the sets of a folder from the first reader that knows it, or else none."""
+    for reader in READERS:
+        if reader.folders and source.need in reader.gives and (sets := reader.read(source)):
+            return _by_top_folder(source, sets)
+    return []
+
+
+def _without_captions(source: Source) -> list[ImageSet]:
+    """Reads a folder of bare images, which may add to the captioned ones of other sources."""
+    if not source.is_addition:
+        return []
+    return (sets := _read_image_folder(source)) and _by_top_folder(source, sets)
 
 
 def _by_top_folder(source: Source, sets: list[ImageSet]) -> list[ImageSet]:
@@ -376,7 +399,8 @@ def _refuse_unused_flags(first: Source) -> None:
     flags = {
         "--images": first.images,
         "--image-column": first.columns.image,
-        "--caption-column": first.columns.captions,
+        "--caption-template": first.columns.template,
+        "--caption-column": not first.columns.template and first.columns.captions,
         "--split-column": first.columns.split,
         "--label-column": first.columns.label,
     }

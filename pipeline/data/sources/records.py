@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from pipeline.data.sources.rows import Columns, Header, Row
+from pipeline.data.sources.rows import FLAG_COLUMNS, Columns, Header, Row
+from pipeline.data.sources.templates import Template
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Fields:
     """True if `filepath` is the folder of `filename`, and `cocoid` the image's id."""
     others: tuple[str, ...] = ()
     """Further fields that a row must have among its `cells`."""
+    template: Template | None = None
 
     @staticmethod
     def find(names: Sequence[str], columns: Columns, where: str, kind: str) -> Fields:
@@ -67,7 +69,8 @@ class Fields:
             tuple(either or [names[image]]),
             tuple(names[position] for position in texts),
             karpathy,
-            tuple(names) if columns.all_cells else (),
+            tuple(names) if columns.all_cells else FLAG_COLUMNS,
+            columns.template,
         )
 
     @property
@@ -84,15 +87,16 @@ class Fields:
         row = Row(
             where, None, [], header=self.header, split=record.get(self.header.split), cells=record
         )
-        for cell in (record[name] for name in self.texts if name in record):
+        cells = [record[name] for name in self.texts if name in record]
+        if self.template:
+            cells = [self.template.fill([record.get(name) for name in self.texts])]
+        for cell in cells or [None]:  # exporters leave out an empty field
             if talk := _read_conversation(cell):
                 images = images or talk.images
                 row.texts.append(talk.answers[:1])
                 row.unused_answers += talk.other_answers + len(talk.answers[1:])
             else:
                 row.texts.append(_without_tokens(cell))
-        if not row.texts:
-            row.flaw = "has no field " + " or ".join(f'"{name}"' for name in self.texts)
         if any(image != images[0] for image in images[1:]):
             row.no_image = f"it has {len(images)} images, and a caption describes one"
         elif images:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from pipeline.data.image_set import Entry, Reject, Sample
 from pipeline.data.sources.split_names import split_named, splits_in_column
+from pipeline.data.sources.templates import Template
 from pipeline.data.tokenizer import has_visible_text
 from pipeline.errors import UsageError, did_you_mean, shortened_list
 from pipeline.io.serialization import fingerprint
@@ -45,6 +46,8 @@ _TEXT_COLUMNS = {
     ),
 }
 _SPLIT_COLUMNS = (r"split", r"set|subset|partition")
+FLAG_COLUMNS = ("is_rejected", "is_precanned")
+"""VizWiz marks spam, and the stock sentence for a poor photograph, in these fields."""
 
 
 class MissingColumnError(UsageError):
@@ -102,13 +105,27 @@ class Row:
         """Yields the samples and rejects of a row of captions, whose image has this name."""
         for _ in range(self.unused_answers):
             reason = f"only the first answer about the image in {self.where} is used"
-            yield Reject(name, reason, "caption", folder=folder)
+            yield Reject(name, reason, "caption", folder=folder, keeps_image=True)
         if self.flaw:
             yield Reject(name, f"{self.where} {self.flaw}", "caption", folder=folder)
             yield Sample(name, image_id=self.image_id, folder=folder)
             return
+        if flagged := flagged_caption(name, self.cells, self.where, folder):
+            yield from (flagged, Sample(name, image_id=self.image_id, folder=folder))
+            return
         for given in self.texts:
             yield from caption_entries(name, given, self.where, folder, image_id=self.image_id)
+
+
+def flagged_caption(
+    name: str, fields: Mapping[str, object], where: str, folder: Location | None
+) -> Reject | None:
+    """Returns a reject if a caption's record says that it does not describe the image."""
+    for flag in FLAG_COLUMNS:
+        if flag in fields and str(fields[flag]).strip().lower() in ("true", "1", "1.0"):
+            reason = f'the caption in {where} is marked "{flag}"'
+            return Reject(name, reason, "caption", folder=folder, keeps_image=True)
+    return None
 
 
 def caption_entries(
@@ -132,7 +149,8 @@ def caption_entries(
         else:
             empty = isinstance(caption, str) or caption in (None, []) or caption != caption
             flaw = "is empty" if empty else f"is {caption!r:.40}, not text"
-            yield Reject(name, f"the caption in {where} {flaw}", "caption", folder=folder)
+            reason = f"the caption in {where} {flaw}"
+            yield Reject(name, reason, "caption", folder=folder, keeps_image=empty)
     yield Sample(name, tuple(captions), (), image_id, folder)
 
 
@@ -159,13 +177,26 @@ class Columns:
     kinds: tuple[Kind, Kind] = ("image", "caption")
     """What a row's `image` and `texts` hold. To read a single column, its kind is given twice."""
     label: str | None = None
+    template: Template | None = None
+    """Makes one caption from the columns that `captions` names."""
     all_cells: bool = False
     """True if each row must have all its `cells`."""
+
+    @staticmethod
+    def of_flags(
+        image: str | None, captions: Sequence[str], split: str | None, template: str | None
+    ) -> "Columns":
+        """Returns the columns that the flags of a source of captions name."""
+        if template is None:
+            return Columns(image, tuple(captions), split)
+        if captions:
+            raise UsageError("Give either --caption-column or --caption-template.")
+        return Columns(image, tuple(Template(template).columns), split, template=Template(template))
 
     @property
     def identity(self) -> list[object]:
         """The names, for a fingerprint."""
-        return [self.image, self.captions, *filter(None, [self.split, self.label])]
+        return [self.image, self.captions, *filter(None, [self.split, self.label, self.template])]
 
     def are_in(self, header: Sequence[str]) -> bool:
         """True if the header has columns of both kinds."""
@@ -176,7 +207,7 @@ class Columns:
 
         Raises UsageError if one is missing or ambiguous.
         """
-        has = f"{where} has the columns {shortened_list((f'{n!r:.40}' for n in header), 20)}."
+        has = f"{where} has the columns {shortened_list((repr(n[:40]) for n in header), 20)}."
         for name in filter(None, [self.image, *self.captions, self.split, self.label]):
             if not _positions_by_name(header, name):
                 raise MissingColumnError(f'{has} There is no "{name}".{did_you_mean(name, header)}')
@@ -186,7 +217,8 @@ class Columns:
             ways = (
                 f"the {k} with --{k}-column" if k in flagged else f'the {k} "{k}"' for k in missing
             )
-            raise MissingColumnError(f"{has} Name the one that holds {', and '.join(ways)}.")
+            other = ' Or use --caption-template "{COLUMN} {COLUMN}".' * ("caption" in missing)
+            raise MissingColumnError(f"{has} Name the one that holds {', and '.join(ways)}.{other}")
         for kind, own in found.items():
             stems = {_normalise_column(header[position]).rstrip("0123456789") for position in own}
             if len(own) > 1 and not (kind == "caption" and (self.captions or len(stems) == 1)):
@@ -200,12 +232,15 @@ class Columns:
         if kind == "image":
             if self.image:
                 return _positions_by_name(header, self.image)
-            ids = () if "caption" in self.kinds else _ID_COLUMNS
+            ids = () if "caption" in self.kinds and not self.template else _ID_COLUMNS
             found = _positions_by_pattern(header, _IMAGE_COLUMNS)
             only_urls = all(_normalise_column(header[n]).endswith("url") for n in found)
             return (only_urls and _positions_by_pattern(header, ids)) or found
         if kind == "label" and self.label:
             return _positions_by_name(header, self.label)
+        if kind == "caption" and self.template:
+            each = [_positions_by_name(header, name) for name in self.captions]
+            return [own[0] for own in each] if all(each) else []
         if kind == "caption" and self.captions:
             named = (n for name in self.captions for n in _positions_by_name(header, name))
             return list(dict.fromkeys(named))

@@ -29,6 +29,8 @@ class Source:
     columns: Columns = Columns()  # noqa: RUF009
     listed: Mapping[str, Location] = field(default_factory=dict)
     """The files that were given one by one, by their paths below `place`."""
+    is_addition: bool = False
+    """True if it is one of several sources of a dataset, so that it need not have captions."""
     used_flags: set[str] = field(default_factory=set)
     """The flags that a reader has had a use for. All the sources of a command share this set."""
     scratch: Location | None = None

@@ -43,6 +43,14 @@ from pipeline.io.storage import Location, access_errors
 log = logging.getLogger(__name__)
 
 LOOKED_UP_ROWS = 2000
+COLUMN_FLAGS = (
+    "--image-column",
+    "--caption-column",
+    "--caption-template",
+    "--split-column",
+    "--label-column",
+)
+TABLE_FLAGS = ("--images", *COLUMN_FLAGS)
 
 TABLE_FORMATS: dict[str, Callable[[Location, Columns], Iterator[Row]]] = {
     ".csv": delimited_rows,
@@ -58,6 +66,7 @@ _USUAL_FOLDERS = (
     *("images", "image", "imgs", "img", "photos", "data"),
     *("flicker8k_dataset", "flickr30k-images", "flickr30k_images"),
 )
+_CAPTION_LISTS = ("captions.txt", "descriptions.txt")
 _DOWNLOADABLE = {",": "csv", "\t": "tsv", "json": "json", "jsonl": "jsonl", "parquet": "parquet"}
 _RESIZING = "--image_size 256 --resize_mode keep_ratio --resize_only_if_bigger True"
 
@@ -82,10 +91,8 @@ def read_table(source: Source) -> list[ImageSet]:
     """Reads a table: as the splits that its split column gives, or else as one."""
     file, found = source.place, []
     for split in splits_of_tables(source, [file]):
-        found.append((split, _image_locator(source, split)))  # before a large file is hashed
-    source.uses(
-        "--images", "--image-column", "--caption-column", "--split-column", "--label-column"
-    )
+        found.append((split, image_locator(source, split)))  # before a large file is hashed
+    source.uses(*TABLE_FLAGS)
     content, sets = identity_of(file), []
     for split, locate in found:
         columns = replace(source.columns, split=split.column)
@@ -116,7 +123,10 @@ def read_table_folder(source: Source, paths: Iterable[str] | None = None) -> lis
     """
     folder = source.place
     names = visible_names(folder) if paths is None else (p for p in paths if "/" not in p)
-    tables = [n for n in sorted(filter(is_table_name, names)) if _lists_images(source, folder / n)]
+    texts = _CAPTION_LISTS if source.need == "captions" else ()
+    names = (name for name in names if is_table_name(name) or name.lower() in texts)
+    tables = [name for name in sorted(names) if _lists_images(source, folder / name)]
+    tables = list(filter(is_table_name, tables)) or tables
     splits = {name: split_in_path(name) for name in tables}
     if "train" in splits.values():  # such as train.csv, beside sample_submission.csv
         splits = {name: split for name, split in splits.items() if split}
@@ -177,7 +187,7 @@ def _read_parquet_file(source: Source, label: str, *, prefer_names: bool) -> lis
             return read_table(source)
     if not (column := embedded_column(file, columns)):
         return read_table(source)
-    source.uses("--image-column", "--caption-column", "--split-column", "--label-column")
+    source.uses(*COLUMN_FLAGS)
     if source.need == "labels":
         return _unpacked_label_sets(replace(source, columns=replace(columns, image=column)))
     packs, sets = parquet_packs(file, label, replace(columns, image=column)), []
@@ -258,7 +268,7 @@ def _lists_images(source: Source, table: Location) -> bool:
     return any(map(is_image_name, names)) or bool(_image_folders(source.at(table), names, ""))
 
 
-def _image_locator(source: Source, split: RowSplit) -> Locate:
+def image_locator(source: Source, split: RowSplit) -> Locate:
     """Finds where the images of a table's split lie, by its first rows."""
     file, rows = source.place, list(islice(_rows(source, split), LOOKED_UP_ROWS))
     if not (names := list(filter(None, map(_plain_name, rows)))):
@@ -309,7 +319,10 @@ def _image_folders(source: Source, names: Sequence[str], split: str) -> list[Loc
             splits = own if image_folder(names, own) else splits
         if above == top and image_folder(names, splits):
             return splits
-    return []
+    # A table in train/ may name "train/a.jpg", from the dataset's root.
+    roots = [top.parent, top.parent.parent, top.parent.parent.parent] * (not source.images)
+    found = image_folder([name for name in names if "/" in name.replace("\\", "/")], roots)
+    return [found] if found else []
 
 
 def _in_folders(table: Location, folders: list[Location], name: str) -> tuple[Location, str]:

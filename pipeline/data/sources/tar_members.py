@@ -7,6 +7,7 @@ import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import IO
 
 from pipeline.data.image_set import Entry, Reject, Sample
@@ -15,11 +16,13 @@ from pipeline.data.sources.caption_folders import (
     belongs_to,
     is_text_name,
     is_txt_name,
+    refuse_boxes,
     stem_of,
     text_entries,
 )
 from pipeline.data.sources.paths import is_image_name, is_junk_file
 from pipeline.data.sources.rows import Columns, caption_entries
+from pipeline.data.sources.templates import Template
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.storage import Location
 
@@ -83,23 +86,18 @@ def tar_samples(
                 paired.update(sample if captions[own[0]] else ())
             except _AmbiguousSampleError as error:
                 ambiguous |= dict.fromkeys(own, str(error))
-    if images and not any(captions.values()):
-        if ambiguous:
-            image, why = next(iter(ambiguous.items()))
-            raise UsageError(f"{origin}: {image.name} cannot be used, because {why}.")
-        wanted = " or ".join(f'"{field}"' for field in fields or ["caption"])
-        raise UsageError(
-            f"{origin} has no captions: it holds {kinds} files, and no image has "
-            f"{'' if fields else 'a KEY.txt, or '}a KEY.json with {wanted}. Name the JSON's field "
-            "with --caption-column, or leave this tar out."
-        )
+    if ambiguous and not any(captions.values()):
+        image, why = next(iter(ambiguous.items()))
+        raise UsageError(f"{origin}: {image.name} cannot be used, because {why}.")
+    refuse_boxes(origin, chain.from_iterable(captions.values()))
 
     found: list[TarSample] = []
     for group in groups.values():
         own = [member for member in group if member in captions]
         for image in own:
-            reason = ambiguous.get(image, "it has no caption in the tar")
-            found.append((image, captions[image] or [Reject(names[image], reason)]))
+            name = names[image]
+            bare = Reject(name, ambiguous[image]) if image in ambiguous else Sample(name)
+            found.append((image, captions[image] or [bare]))
         for text in group if not own else ():
             if is_text_name(text.name) and text not in paired:
                 reason = "there is no image beside it"
@@ -145,6 +143,8 @@ def _read_named_fields(
         [_field_name(text) for text in texts],
     ]
     columns = Columns(captions=fields)
+    if isinstance(fields, Template):
+        return _read_captions(tar, name, sample, fields)
     positions = {n for header in headers for n in columns.candidates(header, "caption")}
     if chosen := [texts[n] for n in sorted(positions)]:
         entries = [
@@ -227,4 +227,7 @@ def _json_captions(content: bytes, fields: tuple[str, ...]) -> list[object]:
     except (ValueError, RecursionError):
         return []
     keys = list(record) if isinstance(record, dict) else []
+    if isinstance(fields, Template):
+        found = (Columns(captions=(name,)).candidates(keys, "caption") for name in fields.columns)
+        return [fields.fill([record[keys[own[0]]] if own else None for own in found])]
     return [record[keys[n]] for n in Columns(captions=fields).candidates(keys, "caption")]

@@ -24,8 +24,9 @@ from pipeline.io.storage import Location, access_errors
 def read_tars(source: Source) -> list[ImageSet]:
     """Reads a source's tars, whose paths name their splits. Only the workers open them."""
     if by_split := source.files_by_split(is_tar_name):
-        source.uses("--caption-column")
-    fields = source.columns.captions if source.need == "captions" else None
+        source.uses("--caption-column", "--caption-template")
+    named: tuple[str, ...] = source.columns.template or source.columns.captions
+    fields = named if source.need == "captions" else None
     return [_tar_set(name, source.place, tars, fields) for name, tars in by_split.items()]
 
 
@@ -98,7 +99,7 @@ class Tar:
     label: str
     """The tar's name in its source. The samples' names start with it."""
     caption_fields: tuple[str, ...] | None
-    """The fields that `--caption-column` names. With None, no captions are read."""
+    """The fields that `--caption-column` names, or a `Template`. With None, none are read."""
 
     @contextmanager
     def open(self) -> Iterator[OpenTar]:

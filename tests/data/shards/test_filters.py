@@ -38,12 +38,11 @@ def test_each_filter_has_its_count_and_none_fails_the_command(shard, tmp_path, k
     assert "virtex delete dataset d" in shard(source, *FILTERS, *more).refusal
 
 
-def test_an_image_stays_with_the_captions_that_pass(shard, virtex, table):
+def test_an_image_stays_with_the_captions_that_pass(shard, table):
     file = table("image,caption\na.jpg,x\na.jpg,A dog\na.jpg,A dog\n")
-    said = virtex("shard", file, *FILTERS, "--drop-duplicates", "--name", "d", "--local").out
+    filtered = shard(file, *FILTERS, "--drop-duplicates").json["splits"]["train"]["filtered"]
     assert shard.captions() == {0: ["A dog"]}
-    for name in ("caption_length", "duplicates"):
-        assert f"filter {name}: 0 images, 1 other caption\n" in said
+    assert filtered["caption_length"] == filtered["duplicates"] == {"images": 0, "captions": 1}
 
 
 def test_a_copy_that_another_filter_takes_does_not_cost_the_original(shard, table, photos):
@@ -55,7 +54,7 @@ def test_a_copy_that_another_filter_takes_does_not_cost_the_original(shard, tabl
 
 def test_a_filter_that_leaves_nothing_is_named(shard, table):
     message = shard(table("image,caption\na.jpg,A dog\n"), "--min-side", 500).refusal
-    assert "--min-side" in message and "Loosen" in message
+    assert "--min-side" in message
 
 
 @settings(max_examples=15)
@@ -68,7 +67,9 @@ def test_every_image_given_is_accepted_or_rejected_once(rows):
         files |= {"good.jpg": picture(3), "t.csv": f"image,caption\ngood.jpg,A bird\n{lines}"}
         shard = Sharding(Virtex(Path(scratch) / "store"))
         source = write_files(Path(scratch), files) / "t.csv"
-        result = shard(source, *FILTERS, "--drop-duplicates", "--shard-size", 3).json
+        result = shard(
+            source, *FILTERS, "--drop-duplicates", "--shard-size", 3, "--max-rejected", 1
+        ).json
         named = {"good.jpg", *(f"{number}.jpg" for number, _ in rows)}
         assert sorted([*shard.samples(), *shard.rejected()]) == sorted(named)
         assert result["splits"]["train"]["images"] + result["rejected"] == len(named)

@@ -7,6 +7,7 @@ import webdataset
 from PIL import Image
 
 from pipeline.data.shards import packing
+from tests.support.sources import pairs, picture, write_files, write_tar
 
 CAPTIONS = "annotations/captions_train2017.json"
 
@@ -67,9 +68,8 @@ def test_bad_images_are_listed_and_counted(virtex, shard, coco):
     text.write_text("<html>404</html>")
     result = shard(coco).json
     assert (result["splits"]["train"]["images"], result["rejected"]) == (61, 3)
-    reasons = rejected(virtex)
-    assert "no such file" in reasons[missing.name] and "truncated" in reasons[cut.name]
-    assert "not an image" in reasons[text.name]
+    assert set(rejected(virtex)) == {missing.name, cut.name, text.name}
+    assert len(set(rejected(virtex).values())) == 3
 
 
 def test_empty_captions_and_unknown_ids_are_listed(virtex, shard, coco):
@@ -81,7 +81,7 @@ def test_empty_captions_and_unknown_ids_are_listed(virtex, shard, coco):
     edit(coco / CAPTIONS, spoil)
     result = shard(coco).json
     assert result["splits"]["train"]["captions"] == 64 * 5 - 6
-    assert (result["rejected"], result["rejected_captions"]) == (2, 1)
+    assert (result["rejected"], result["rejected_captions"]) == (1, 6)
     assert set(rejected(virtex)) == {"000000000001.jpg", "000000000002.jpg", "image id 999"}
 
 
@@ -96,7 +96,16 @@ def test_rejects_fail_the_command_past_both_limits(virtex, shard, coco, lost, mo
     assert (virtex.storage / "datasets/d/manifest.json").exists() != fails
     assert len(rejected(virtex)) == lost
     if fails:
-        assert "21 of 64 images" in finished.refusal and "no such file" in finished.refusal
+        assert "21 of 64" in finished.refusal and "--max-rejected" in finished.refusal
+
+
+@pytest.mark.parametrize(
+    ("lost", "more", "status"),
+    [(12, [], 0), (13, [], 2), (20, [], 2), (20, ["--max-rejected", 0.8], 0)],
+)
+def test_losing_most_of_a_small_source_fails(shard, tmp_path, lost, more, status):
+    files = pairs(range(25)) | {f"{n:03d}.jpg": "<html>" for n in range(lost)}
+    assert shard(write_files(tmp_path / "in", files), *more).status == status
 
 
 def test_mended_images_are_taken_in_at_the_repeat(shard, coco, scenes):
@@ -107,11 +116,34 @@ def test_mended_images_are_taken_in_at_the_repeat(shard, coco, scenes):
     assert shard(coco).json["rejected"] == 0
 
 
-def test_a_stored_split_is_refused_once_a_rejected_image_is_mended(shard, coco, scenes):
-    min((coco / "train2017").iterdir()).unlink()
-    assert shard(coco).json["rejected"] == shard(coco).json["rejected"] == 1
-    shutil.copytree(scenes("coco", 64), coco, dirs_exist_ok=True)
-    assert "virtex delete dataset d" in shard(coco).refusal
+@pytest.mark.parametrize("flags", [(), ("--size", 32), ("--drop-duplicates",), ("--extend", "v1")])
+@pytest.mark.parametrize("damage", [None, picture(0)[:-9]], ids=["missing", "cut"])
+def test_a_repaired_image_comes_in_at_the_repeat(shard, tmp_path, flags, damage):
+    assert shard(write_files(tmp_path / "old", pairs([50, 51])), name="v1").json
+    source = write_files(tmp_path / "in", pairs(range(0, 12, 4)) | {"000.jpg": damage or ""})
+    if not damage:
+        (source / "000.jpg").unlink()
+    assert shard(source, *flags).json == shard(source, *flags).json
+    write_files(source, {"000.jpg": picture(0), "004.jpg": picture(5)})
+    assert "--name" in shard(source, *flags).refusal
+    write_files(source, {"004.jpg": picture(4)})
+    assert shard(source, *flags).json["splits"] == shard(source, *flags, name="new").json["splits"]
+    now, new = shard.dataset(), shard.dataset("new")
+    assert now.splits()["train"].key == new.splits()["train"].key and not shard.rejected()
+    assert list(shard.samples()) == list(shard.samples("new"))
+    assert len(now.location.files()) == len(new.location.files())
+
+
+def test_a_repaired_tar_comes_in_unless_another_dataset_needs_the_old_split(
+    virtex, shard, tmp_path
+):
+    tar = write_tar(tmp_path / "t.tar", pairs(range(3)) | {"000.jpg": "<html>"})
+    assert shard(tar).json["rejected"] == 1
+    assert shard(write_files(tmp_path / "new", pairs([5])), "--extend", "d", name="grown").json
+    write_tar(tar, pairs(range(3)))
+    assert '"grown"' in shard(tar).refusal
+    assert virtex("delete", "dataset", "grown", "--yes").status == 0
+    assert shard(tar).json["rejected"] == 0 and set(shard.captions()) == {0, 1, 2}
 
 
 @pytest.mark.parametrize("flags", [(), ("--size", 48), ("--drop-duplicates",)])

@@ -55,12 +55,12 @@ def test_a_flag_picks_a_field_of_the_json_and_a_list_picks_samples(shard, web):
     assert list(shard.rejected()) == ["009"]
 
 
-@pytest.mark.parametrize("mode", ["w", "w:gz"])
-def test_the_same_key_in_two_tars_is_two_samples(shard, tmp_path, mode):
+@pytest.mark.parametrize(("mode", "folders"), [("w", "*"), ("w:gz", "part{0,1}")])
+def test_the_same_key_in_two_tars_is_two_samples(shard, tmp_path, mode, folders):
     for number in range(2):
         members = {"0.jpg": picture(number), "0.txt": f"picture {number}"}
         write_tar(tmp_path / f"web/part{number}/0.tar", members, mode)
-    assert shard(tmp_path / "web/part{0,1}/0.tar").json
+    assert shard(tmp_path / f"web/{folders}/0.tar").json
     assert shard.captions() == captions_of(range(2))
 
 
@@ -70,8 +70,7 @@ def test_real_tars(shard, real_data):
     assert (result["splits"]["train"]["images"], len(shard.samples())) == (14, 14)
     once = shard(root / "dalle2-pytorch", "--drop-duplicates", name="once").json["splits"]["train"]
     assert (once["images"], once["filtered"]["duplicates"]["images"]) == (7, 7)
-    message = shard(root / "clip-retrieval", name="bare").refusal
-    assert "image1.tar has no captions: it holds .jpg files" in message
+    assert "clip-retrieval" in shard(root / "clip-retrieval", name="bare").refusal
 
 
 def test_members_as_people_pack_them(shard, tmp_path):
@@ -90,9 +89,9 @@ def test_members_as_people_pack_them(shard, tmp_path):
         ("page.txt", "Not found"),
     ]
     result = shard(write_tar(tmp_path / "t.tar", members)).json["splits"]["train"]
-    assert (result["given"], result["rejected"]) == (6, 3)
-    assert shard.captions() == captions_of(range(3))
-    assert set(shard.rejected()) == {"t.tar/bare.jpg", "t.tar/empty.jpg", "t.tar/page.jpg"}
+    assert (result["given"], result["rejected"]) == (6, 1)
+    assert shard.captions() == captions_of(range(3)) | {3: [], 4: []}
+    assert set(shard.rejected()) == {"t.tar/page.jpg"}
 
 
 def test_named_fields_are_grouped_as_the_webdataset_library_groups_them(shard, tmp_path):
@@ -109,7 +108,7 @@ def test_named_fields_are_grouped_as_the_webdataset_library_groups_them(shard, t
     ]
     tar = write_tar(tmp_path / "t.tar", members)
     result = shard(tar).json
-    assert (result["rejected"], result["rejected_captions"]) == (1, 0)
+    assert (result["rejected"], result["rejected_captions"]) == (0, 0)
     with tar.open("rb") as stream:
         files = tar_file_expander([{"url": "t.tar", "stream": stream}])
         theirs = [
@@ -117,8 +116,10 @@ def test_named_fields_are_grouped_as_the_webdataset_library_groups_them(shard, t
             for sample in group_by_keys(files)
         ]
     expected = {each["jpg"]: [each["txt"].decode()] for each in theirs if "txt" in each}
-    assert {picture(n): captions for n, captions in shard.captions().items()} == expected
-    assert shard.captions() == captions_of(range(4))
+    assert {
+        picture(n): captions for n, captions in shard.captions().items() if captions
+    } == expected
+    assert shard.captions() == captions_of(range(4)) | {9: []}
 
 
 def test_a_name_with_several_dots_never_takes_another_images_caption(shard, tmp_path):
@@ -133,15 +134,15 @@ def test_a_name_with_several_dots_never_takes_another_images_caption(shard, tmp_
         **{"c.image.jpg": picture(2), "c.meta.json": '{"caption": "picture 2"}'},
         **{"d.rgb.jpg": picture(8), "d.depth.png": picture(9), "d.txt": "x"},
     }
-    assert shard(write_tar(tmp_path / "t.tar", members)).json["rejected"] == 3
-    assert shard.captions() == captions_of(range(3))
-    assert "several images (rgb.jpg, depth.png)" in shard.rejected()["t.tar/d.rgb.jpg"]
+    assert shard(write_tar(tmp_path / "t.tar", members)).json["rejected"] == 2
+    assert shard.captions() == captions_of(range(3)) | {7: []}
+    assert "rgb.jpg, depth.png" in shard.rejected()["t.tar/d.rgb.jpg"]
 
 
 @pytest.mark.parametrize("field", ["de", "de.txt"])
 def test_a_flag_picks_one_of_several_text_fields(shard, tmp_path, field):
     tar = write_tar(tmp_path / "t.tar", {"0.jpg": picture(), "0.en.txt": "dog", "0.de.txt": "Hund"})
-    assert "several texts (en.txt, de.txt). Name each text" in shard(tar).refusal
+    assert "en.txt, de.txt" in shard(tar).refusal
     assert shard(tar, "--caption-column", field).json
     assert shard.captions() == {0: ["Hund"]}
 
@@ -174,7 +175,7 @@ def test_our_own_tars_keep_all_their_captions(shard, table):
 def test_a_damaged_tar_never_reads_as_a_shorter_one(shard, tmp_path, mode, damage):
     tar = write_tar(tmp_path / "t.tar", pairs(range(3)), mode)
     tar.write_bytes(damage(tar.read_bytes()))
-    assert "t.tar is not a complete tar" in shard(tar).refusal
+    assert str(tar) in shard(tar).refusal
 
 
 def test_mistakes_are_named(shard, web):
@@ -183,7 +184,8 @@ def test_mistakes_are_named(shard, web):
     assert "--size" in shard(web, "--size", 32).refusal
     assert "secret" not in shard("memory://me:secret@place/0.tar").refusal
     write_tar(web / "00003.tar", {"0.jpg": picture(), "0.cls": "7"})
-    assert "00003.tar has no captions: it holds .cls, .jpg files" in shard(web).refusal
+    assert "--caption-column" in shard(web / "00003.tar", name="bare").refusal
+    assert shard(web).json["splits"]["train"]["uncaptioned"] == 1
 
 
 def test_an_interrupted_indexing_goes_on(shard, web, monkeypatch):

@@ -29,7 +29,7 @@ def test_a_tree_with_caption_files(shard, tmp_path):
     write_files(tmp_path / "tree", {"a.txt": "dog, grass"})
     assert shard(tmp_path / "tree").json["rejected_captions"] == 1
     assert shard.captions() == {0: ["dog, grass"], 1: ["A cat"]}
-    assert shard.rejected("caption") == {"a.caption": "the .txt file beside it is used instead"}
+    assert list(shard.rejected("caption")) == ["a.caption"]
 
 
 def test_a_tree_keeps_the_identity_that_datasets_have_stored(tmp_path):
@@ -70,21 +70,18 @@ def test_a_tree_with_txt_files(shard, tmp_path):
     root = write_files(tmp_path / "tree", files | LITTER)
     (root / "x/loop").symlink_to(root)
     result = shard(root).json["splits"]["train"]
-    assert (result["given"], result["images"], result["rejected"]) == (8, 4, 4)
+    assert (result["given"], result["images"], result["rejected"]) == (8, 6, 2)
     assert shard.captions() == {
         0: ["A dog\nin two lines"],
         1: ["A cat"],
         2: ["A café"],
         3: ["A bird"],
+        4: [],
+        5: [],
     }
-    said = {
-        "y/v1.3.png": "no .txt",
-        "empty.jpg": "empty",
-        "latin.jpg": "UTF-8",
-        "phone.heic": "type",
-    }
-    assert all(said[name] in reason for name, reason in shard.rejected().items())
-    assert list(shard.rejected("caption")) == ["README.txt"]
+    assert set(shard.rejected()) == {"latin.jpg", "phone.heic"}
+    assert "latin.txt" in shard.rejected()["latin.jpg"]
+    assert set(shard.rejected("caption")) == {"README.txt", "empty.jpg"}
 
 
 def test_a_tree_is_known_by_its_captions_wherever_it_lies(shard, tmp_path):
@@ -92,14 +89,13 @@ def test_a_tree_is_known_by_its_captions_wherever_it_lies(shard, tmp_path):
     copy = shutil.copytree(tmp_path / "tree", tmp_path / "copy")
     assert shard(copy).json
     (copy / "001.txt").write_text("picture 9")
-    assert "already has a split" in shard(copy).refusal
+    assert "--name" in shard(copy).refusal
 
 
-def test_a_hugging_face_folder_lists_images_without_a_row(shard, photos):
+def test_a_hugging_face_folder_keeps_images_without_a_row(shard, photos):
     write_files(photos, {"metadata.jsonl": metadata(a="A dog", b=["A cat", "It naps"])} | LITTER)
     assert shard(photos).json["splits"]["train"]["given"] == 3
-    assert shard.captions() == {0: ["A dog"], 1: ["A cat", "It naps"]}
-    assert shard.rejected() == {"c.jpg": "it has no row in the metadata"}
+    assert shard.captions() == {0: ["A dog"], 1: ["A cat", "It naps"], 2: []}
 
 
 def test_split_folders_become_splits(shard, tmp_path):
@@ -122,7 +118,9 @@ def test_split_folders_become_splits(shard, tmp_path):
     assert shard.captions(split="val") == {2: ["A bird"]}
     assert list(shard(root, "--split", "validation", name="one").json["splits"]) == ["val"]
     write_files(root, {"data/test/a.jpg": picture()})
-    assert "test holds no captions" in shard(root).refusal and "--split" in shard(root).refusal
+    assert shard(root).json["splits"]["test"]["uncaptioned"] == 1
+    write_files(root, {"data/test/metadata.jsonl": "{"})
+    assert "--split" in shard(root).refusal
 
 
 @pytest.mark.parametrize("stray", ["logo.jpg", "more/a.jpg", "valid/a.jpg"])
@@ -144,8 +142,11 @@ def test_one_metadata_file_for_all_split_folders_keeps_them_apart(shard, tmp_pat
 
 def test_a_metadata_file_may_have_a_split_column(shard, table, photos):
     table("file_name,text,split\na.jpg,A dog,train\nb.jpg,A cat,valid\n", "metadata.csv")
-    assert shard(photos).json["rejected"] == 1 and list(shard.rejected()) == ["c.jpg"]
-    assert (shard.captions(), shard.captions(split="val")) == ({0: ["A dog"]}, {1: ["A cat"]})
+    assert shard(photos).json["rejected"] == 0
+    assert (shard.captions(), shard.captions(split="val")) == (
+        {0: ["A dog"], 2: []},
+        {1: ["A cat"]},
+    )
 
 
 def test_a_folder_is_read_by_its_tables_as_they_are_by_themselves(shard, table, photos):
@@ -185,4 +186,31 @@ def test_a_folder_above_the_sources_names_no_split(shard, tmp_path):
 @pytest.mark.parametrize("flag", ["--images", "--caption-column"])
 def test_a_flag_without_a_use_is_refused(shard, tmp_path, flag):
     root = write_files(tmp_path / "tree", pairs(range(2)))
-    assert f"{flag} does not apply" in shard(root, flag, root).refusal
+    assert flag in shard(root, flag, root).refusal
+
+
+@pytest.mark.parametrize("given", ["", "data/train", "data/train/metadata.jsonl"])
+@pytest.mark.parametrize("start", ["train/", "data/train/", "./train/"])
+def test_metadata_may_name_its_images_from_a_folder_above(shard, tmp_path, start, given):
+    rows = metadata(**{f"{start}a": "A dog", f"{start}b": "A cat"})
+    files = {"a.jpg": picture(0), "b.jpg": picture(1), "metadata.jsonl": rows}
+    write_files(tmp_path / "root/data/train", files)
+    assert shard(tmp_path / "root" / given).json["splits"]["train"]["given"] == 2
+    assert shard.captions() == {0: ["A dog"], 1: ["A cat"]}
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [
+        "0 0.458333 0.468750 0.291667 0.25\r\n1 .5 .5 1e-2 0.1 0.93\r\n",
+        "2 0.1 0.1 0.2 0.1 0.2 0.3 0.1 0.3",
+        "Car 0.00 0 -1.58 587.01 173.33 614.12 200.12 1.65 1.67 3.64 -0.65 1.71 46.70 -1.59",
+        "imagesource:GoogleEarth\ngsd:0.14\n10 10 20 10 20 20 10 20 plane 0",
+    ],
+    ids=["yolo", "polygons", "kitti", "dota"],
+)
+def test_files_of_boxes_are_no_captions(shard, tmp_path, boxes):
+    files = pairs(range(3)) | {"000.txt": boxes, "001.txt": "", "002.txt": "", "classes.txt": "a"}
+    for source in (write_files(tmp_path / "tree", files), write_tar(tmp_path / "t.tar", files)):
+        assert "000.jpg" in shard(source).refusal
+    assert shard(write_files(tmp_path / "tree", pairs([1, 2]))).json["rejected"] == 0

@@ -70,14 +70,10 @@ def test_what_a_conversation_does_not_give_is_listed(shard, table):
         {"image": "c.jpg", "conversations": [{"from": "human", "value": "<image>"}]},
     ]
     result = shard(table(json.dumps(rows), "t.json")).json
-    assert shard.captions() == {0: ["A dog"], 1: ["A cat"]}
-    assert (result["rejected"], result["rejected_captions"]) == (3, 2)
-    assert shard.rejected() == {
-        "t.json entry 1": "it names no image",
-        "t.json entry 4": "it has 2 images, and a caption describes one",
-        "c.jpg": "the caption in t.json entry 5 is empty",
-    }
-    assert "only the first answer" in shard.rejected("caption")["a.jpg"]
+    assert shard.captions() == {0: ["A dog"], 1: ["A cat"], 2: []}
+    assert (result["rejected"], result["rejected_captions"]) == (2, 3)
+    assert set(shard.rejected()) == {"t.json entry 1", "t.json entry 4"}
+    assert set(shard.rejected("caption")) == {"a.jpg", "b.jpg", "c.jpg"}
 
 
 def test_a_caption_column_is_still_preferred_to_a_conversation(shard, table):

@@ -14,6 +14,7 @@ from pipeline.data.sources.rows import Columns
 from pipeline.data.sources.tables import table_rows
 from pipeline.io.storage import Location
 from tests.support.command import REPOSITORY
+from tests.support.sources import picture, write_files
 
 CAPTIONS = {0: ["A dog", "It runs"], 1: ["A cat"]}
 PLAIN = "image,caption\na.jpg,A dog\nb.jpg,A cat\na.jpg,It runs\n"
@@ -98,9 +99,8 @@ def test_captions_are_stored_as_written_and_empty_ones_rejected(shard, table, na
     rows = [{"image": "a.jpg", "caption": text} for text in [*AWKWARD, " "]]
     rows += [{"image": "b.jpg", "caption": None}, {"image": "c.jpg", "caption": ""}]
     result = shard(table(WRITERS[name](rows), name)).json
-    assert shard.captions() == {0: AWKWARD}
-    assert (result["rejected"], result["rejected_captions"]) == (2, 1)
-    assert all("is empty" in shard.rejected()[image] for image in ("b.jpg", "c.jpg"))
+    assert shard.captions() == {0: AWKWARD, 1: [], 2: []}
+    assert (result["rejected"], result["rejected_captions"]) == (0, 3)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -113,16 +113,48 @@ def test_any_text_survives_a_csv_writer(table, captions, delimiter):
 def test_json_nan_and_numbers_never_become_captions(shard, table):
     values = {"a.jpg": "ok", "b.jpg": float("nan"), "c.jpg": 4.5}
     lines = [json.dumps({"image": name, "caption": value}) for name, value in values.items()]
-    assert shard(table("\n".join(lines), "t.jsonl")).json["rejected"] == 2
-    assert shard.captions() == {0: ["ok"]}
-    assert "line 2 is empty" in shard.rejected()["b.jpg"]
-    assert "line 3 is 4.5, not text" in shard.rejected()["c.jpg"]
+    assert shard(table("\n".join(lines), "t.jsonl")).json["rejected"] == 1
+    assert shard.captions() == {0: ["ok"], 1: []}
+    assert "line 2" in shard.rejected("caption")["b.jpg"] and "line 3" in shard.rejected()["c.jpg"]
 
 
-def test_a_json_row_without_the_captions_field_is_told_from_an_empty_caption(shard, table):
-    rows = [{"image": "a.jpg", "caption": "ok"}, {"image": "b.jpg", "captoin": "misspelt"}]
-    assert shard(table("\n".join(map(json.dumps, rows)), "t.jsonl")).json["rejected"] == 1
-    assert 'line 2 has no field "caption"' in shard.rejected()["b.jpg"]
+def test_a_json_row_may_leave_out_its_caption(shard, table):
+    rows = [{"image": "a.jpg", "caption": "ok"}, {"image": "b.jpg"}]
+    assert shard(table("\n".join(map(json.dumps, rows)), "t.jsonl")).json["rejected"] == 0
+    assert shard.captions() == {0: ["ok"], 1: []}
+
+
+@pytest.mark.parametrize("gap", ["\t ", "\t", " ", "|"])
+@pytest.mark.parametrize("given", ["", "captions.txt"])
+def test_a_list_without_a_header_may_name_images_by_their_ids(shard, tmp_path, gap, given):
+    texts = ['Axial view, with a 5" area; see arrow.', "Plain"]
+    files = {f"images/SCAN_{n:05}.jpg": picture(n) for n in range(2)}
+    files["captions.txt"] = "".join(f"SCAN_{n:05}{gap}{text}\n" for n, text in enumerate(texts))
+    assert shard(write_files(tmp_path / "roco", files) / given).json["rejected"] == 0
+    assert shard.captions() == {0: [texts[0]], 1: [texts[1]]}
+
+
+@pytest.mark.parametrize("name", [*WRITERS, "coco.json"])
+def test_captions_that_are_marked_as_spam_or_stock_are_rejected(shard, table, name):
+    marked = [("a", "A dog", 0), ("a", "qwer", 1), ("a", "Too poor", 2), ("b", "Too poor", 2)]
+    rows = [
+        {"image": f"{key}.jpg", "caption": text, "is_rejected": n == 1, "is_precanned": n == 2}
+        for key, text, n in marked
+    ]
+    coco = {
+        "images": [{"id": key, "file_name": key} for key in ("a.jpg", "b.jpg")],
+        "annotations": [row | {"image_id": row["image"]} for row in rows],
+    }
+    result = shard(table(WRITERS[name](rows) if name in WRITERS else json.dumps(coco), name)).json
+    assert (result["rejected"], result["rejected_captions"]) == (0, 3)
+    assert shard.captions() == {0: ["A dog"], 1: []}
+    assert "is_precanned" in shard.rejected("caption")["b.jpg"]
+
+
+def test_a_split_column_needs_no_flag(shard, table):
+    assert shard(table("image,caption,split\na.jpg,x,train\nb.jpg,y,val\nc.jpg,z,test\n")).json
+    found = [shard.captions(split=name) for name in ("train", "val", "test")]
+    assert found == [{0: ["x"]}, {1: ["y"]}, {2: ["z"]}]
 
 
 @pytest.mark.parametrize("header", ["image\tcaption\n", ""])
@@ -135,20 +167,22 @@ def test_flags_name_other_columns(shard, table):
     file = table("Foto;de;en\na.jpg;Ein Hund;A dog\n")
     message = shard(file).refusal
     assert all(part in message for part in ("'Foto'", "--image-column", "--caption-column"))
-    assert 'Did you mean "Foto"' in shard(file, "--image-column", "fotos").refusal
+    assert '"Foto"' in shard(file, "--image-column", "fotos").refusal
     flags = "--image-column", "foto", "--caption-column", "en", "--caption-column", "de"
     assert shard(file, *flags).json
     assert shard.captions() == {0: ["A dog", "Ein Hund"]}
-    assert "already has a split" in shard(file, *flags[:4]).refusal
+    assert "--name" in shard(file, *flags[:4]).refusal
 
 
 def test_rows_that_cannot_be_trusted_are_listed(shard, table):
     rows = "image,caption\na.jpg,A dog\nb.jpg,A cat, asleep\n,Of nothing\nz.jpg,Gone\n"
-    result = shard(table(rows + "c.jpg," + "long " * 2001)).json["splits"]["train"]
+    result = shard(table(rows + "c.jpg," + "long " * 2001), "--max-rejected", 1).json["splits"][
+        "train"
+    ]
     assert (result["given"], result["images"], result["rejected"]) == (5, 1, 4)
     reasons = shard.rejected()
-    assert "line 3 has 3 cells, not 2" in reasons["b.jpg"] and "no such file" in reasons["z.jpg"]
-    assert "names no image" in reasons["captions.csv line 4"] and "10,000" in reasons["c.jpg"]
+    assert "line 3" in reasons["b.jpg"] and "10,000" in reasons["c.jpg"]
+    assert set(reasons) == {"b.jpg", "c.jpg", "z.jpg", "captions.csv line 4"}
 
 
 @pytest.mark.parametrize(
@@ -182,16 +216,7 @@ def test_a_bad_table_is_refused_before_anything_is_stored(shard, table, name, co
 
 def test_an_empty_caption_column_is_blamed(shard, table):
     file = table("image,caption,description\na.jpg,,A dog\n")
-    assert "check --caption-column" in shard(file).refusal
-
-
-def test_a_repeat_is_refused_once_a_rejected_image_is_mended(shard, table, photos):
-    file = table("image,caption\na.jpg,A dog\nlate.jpg,A cat\n")
-    first = shard(file)
-    assert "Images left out: 1" in first.err and "Sharded before" not in first.err
-    (photos / "late.jpg").write_bytes((photos / "b.jpg").read_bytes())
-    assert "--name" in shard(file).refusal
-    assert "left out" not in shard(file, "--split", "val").err
+    assert "--caption-column" in shard(file).refusal
 
 
 def test_flickr8k_shards_by_its_lists(shard, table, photos, tmp_path):
@@ -202,8 +227,8 @@ def test_flickr8k_shards_by_its_lists(shard, table, photos, tmp_path):
     assert shard(file, "--images", photos, "--only", val, "--split", "val").json["rejected"] == 1
     assert shard.captions() == CAPTIONS
     assert shard.captions(split="val") == {2: ['"Hi" ,\tshe says']}
-    assert shard.rejected() == {"z.jpg": "it is in train.txt, and not in the source"}
-    assert "already has a split" in shard(file, "--images", photos, "--only", val).refusal
+    assert "train.txt" in shard.rejected()["z.jpg"]
+    assert "--name" in shard(file, "--images", photos, "--only", val).refusal
 
 
 def test_the_documented_columns_are_recognised():

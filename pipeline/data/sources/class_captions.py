@@ -1,0 +1,53 @@
+"""Reads a folder without sentences, in which the classes of the images serve as captions."""
+
+import logging
+from dataclasses import replace
+
+from pipeline.data.image_set import Entry, ImageSet, Reject, Sample
+from pipeline.data.sources.class_folders import read_labelled_folder
+from pipeline.data.sources.paths import is_image_name
+from pipeline.data.sources.rows import Columns
+from pipeline.data.sources.source import Source
+from pipeline.data.sources.templates import Template
+from pipeline.errors import UsageError, shortened_list
+from pipeline.io.serialization import fingerprint
+
+log = logging.getLogger(__name__)
+
+_NO_CLASSES = ("images", "jpegimages")
+"""The folders of this name lie beside masks or annotations."""
+
+
+def read_class_captions(source: Source) -> list[ImageSet]:
+    """Reads class folders, or a folder's table of labels. A template calls the class `{label}`."""
+    columns = Columns(source.columns.image, kinds=("image", "label"))
+    sets = read_labelled_folder(replace(source, need="labels", columns=columns, split=None))
+    classes = sets[0].classes if sets else ()
+    if len(classes) < 2 or any(name.lower() in _NO_CLASSES for name in classes):
+        return []
+    template = source.columns.template or Template("{label}")
+    if others := [name for name in template.columns if name.lower() not in ("label", "class")]:
+        raise UsageError(
+            f'{source.place} has no table with the column "{others[0]}" of --caption-template. '
+            "Give that table in place of the folder, or write {label} for an image's class."
+        )
+    source.uses("--caption-template")
+    log.info("The captions are made from the classes: %s.", shortened_list(classes))
+    return [
+        ImageSet(
+            each.name,
+            each.origin,
+            fingerprint([each.identity, template]),
+            [_captioned(entry, template) for entry in each.entries],
+        )
+        for each in sets
+    ]
+
+
+def _captioned(entry: Entry, template: Template) -> Entry:
+    """Returns an image with its classes as its caption. An image in no class gets none."""
+    if isinstance(entry, Reject):
+        is_image = entry.folder and is_image_name(entry.source)
+        return Sample(entry.source, folder=entry.folder) if is_image else entry
+    caption = template.fill([list(entry.categories)] * len(template.columns))
+    return Sample(entry.source, (caption,) if caption else (), folder=entry.folder)
