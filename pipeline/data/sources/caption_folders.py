@@ -65,7 +65,8 @@ def _metadata_entries(
     for table, locate in locators.items():
         for row in table_rows(table, columns):
             folder, name = locate(row.image_name())
-            path = name if name.startswith("/") else f"{folder}/{name}"
+            is_above = not f"{folder}/".startswith(inside)
+            path = posixpath.join(str(folder), normalise_path(name) if is_above else name)
             if name and path.startswith(inside):
                 folder, name = root, path.removeprefix(inside)
                 mentions.add(stem_of(name), (name, True))
