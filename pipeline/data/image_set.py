@@ -6,6 +6,7 @@ Every source of images is read into this form, and every command starts from it.
 from __future__ import annotations
 
 import logging
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -34,12 +35,13 @@ ALWAYS_TOLERATED = 20
 Filter = Literal["caption_length", "image_side", "duplicates", "validation"]
 Mask = list[np.ndarray] | dict[str, Any]
 """Polygons, each x, y, x, y, ..., or COCO's compressed run lengths."""
-Frame = Literal["stored", "upright", "stretched"]
+Frame = Literal["stored", "upright", "stretched", "fractions"]
 """How an image with an EXIF rotation and its annotations are brought together.
 
 `stored`: the image is used as it is stored, unless the annotated size is that of the upright one.
 `upright`: the upright image is used, and annotations that have the stored size are turned with it.
 `stretched`: as `upright`, but those annotations were drawn upright and scaled to the stored size.
+`fractions`: the upright image is used, and the annotations are fractions of its sides.
 """
 
 _ROBOFLOW_COPY = re.compile(r"(.*)\.rf\.\w+\.\w+")
@@ -59,6 +61,22 @@ class Thing:
     """COCO: a region of many objects, which is neither trained on nor scored."""
     difficult: bool = False
     """VOC: trained on, and ignored in scoring."""
+
+    @staticmethod
+    def of_polygons(label: int, polygons: list[np.ndarray]) -> Thing:
+        """Returns the object with this mask, and the box around it."""
+        points = np.concatenate(polygons).reshape(-1, 2)
+        (left, top), (width, height) = points.min(0).tolist(), np.ptp(points, axis=0).tolist()
+        return Thing(label, (left, top, width, height), polygons)
+
+    def turned(self, degrees: float) -> Thing:
+        """Returns the object with the upright box around its box, turned about its centre."""
+        if not degrees:
+            return self
+        left, top, width, height = self.box
+        cos, sin = (abs(f(math.radians(degrees))) for f in (math.cos, math.sin))
+        wide, high = width * cos + height * sin, width * sin + height * cos
+        return replace(self, box=(left + (width - wide) / 2, top + (height - high) / 2, wide, high))
 
     @property
     def outline(self) -> list[np.ndarray]:

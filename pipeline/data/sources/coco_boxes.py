@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pipeline.data.image_set import Boxes, ImageSet, Mask, Sample, Thing
+from pipeline.data.sources.box_checks import require_plausible_boxes
 from pipeline.data.sources.coco import (
     BadEntryError,
     category_name,
@@ -60,7 +61,9 @@ def objects_set(
         things[id_text(entry["image_id"])].append(adjust(entry, thing))
     own = [sample.with_things(things[key]) for key, sample in samples.items()]
     names = tuple(classes.values())
-    return ImageSet(name, file, checksum_of(file), own, names, class_ids=tuple(classes))
+    images = ImageSet(name, file, checksum_of(file), own, names, class_ids=tuple(classes))
+    require_plausible_boxes(images, "size")
+    return images
 
 
 def parse_size(image: Mapping[str, Any]) -> tuple[int, int]:

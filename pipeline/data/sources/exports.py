@@ -15,9 +15,10 @@ from urllib.parse import unquote
 
 from pipeline.data.image_set import Boxes, Frame, ImageSet, Sample, Thing
 from pipeline.data.sources import voc
+from pipeline.data.sources.box_checks import require_plausible_boxes
 from pipeline.data.sources.coco import BadEntryError, read_json
 from pipeline.data.sources.coco_boxes import objects_set, parse_size
-from pipeline.data.sources.files import text_lines
+from pipeline.data.sources.files import image_files, text_lines
 from pipeline.data.sources.paths import is_image_name, normalise_path, path_key
 from pipeline.data.sources.rows import class_name
 from pipeline.data.sources.source import Source
@@ -26,7 +27,7 @@ from pipeline.errors import UsageError, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
 
-MOST_UNKNOWN_JSON_FILES = 50
+MOST_UNKNOWN_FILES = 50
 
 _EXPORTED_JSON = re.compile(r"instances_.*\.json|.*\.coco\.json|result\.json", re.IGNORECASE)
 _SECTIONS = {"images", "annotations", "categories"}
@@ -37,13 +38,16 @@ _MASK_FOLDER = re.compile(r"(^|/)(segmentation\w*|masks?)/", re.IGNORECASE)
 class ImageIndex:
     """Finds an image below the root by the end of its path."""
 
-    def __init__(self, paths: Iterable[str], *, by_stem: bool = False) -> None:
+    def __init__(self, root: Location, paths: Iterable[str], *, by_stem: bool = False) -> None:
+        self.paths = list(image_files(root, paths))
         self.ending: dict[str, list[tuple[str, str]]] = defaultdict(list)
         """For each end of a path: the folders before it, and the whole path."""
         folders = set()
-        for path in filter(is_image_name, paths):
+        for path in self.paths:
             key = path_key(path)
-            parts = (posixpath.splitext(key)[0] if by_stem else key).split("/")
+            parts = (posixpath.splitext(key)[0] if by_stem and is_image_name(key) else key).split(
+                "/"
+            )
             for cut in range(len(parts)):
                 self.ending["/".join(parts[cut:])].append(("/".join(parts[:cut]), path))
             folders.add(posixpath.dirname(path))
@@ -79,14 +83,15 @@ def read_coco_export(source: Source) -> list[ImageSet]:
     root, paths = source.place, sorted(source.paths())
     files = [path for path in paths if path.lower().endswith(".json")]
     exported = [path for path in files if _EXPORTED_JSON.fullmatch(posixpath.basename(path))]
-    if not exported and len(files) > MOST_UNKNOWN_JSON_FILES:
-        if any(map(voc.is_xml_name, paths)):
+    if not exported and len(files) > MOST_UNKNOWN_FILES:
+        texts = sum(path.endswith(".txt") for path in paths)
+        if any(map(voc.is_xml_name, paths)) or texts > MOST_UNKNOWN_FILES:  # VOC, CVAT or YOLO
             return []
         raise UsageError(
             f"{root} holds {len(files):,} JSON files, and COCO has one for each split. Export the "
             "labels as COCO JSON or, if one of these is that, name it instances_train.json."
         )
-    index, sets = ImageIndex(paths if files else ()), []
+    index, sets = ImageIndex(root, paths if files else ()), []
     for path in exported or files:
         content = read_json(root / path)
         sections = _SECTIONS.intersection(content) if isinstance(content, dict) else ()
@@ -122,7 +127,7 @@ def _coco_set(root: Location, path: str, content: Any, index: ImageIndex) -> Ima
 
     own = objects_set(split, file, content, ("file_name",), read_image, _as_cvat_means)
     if missing:
-        raise _missing_images_error(root, missing, len(own.samples()), f"{file} lists")
+        raise missing_images_error(root, missing, len(own.samples()), f"{file} lists")
     painted = sum(map(_is_painted_mask, content["annotations"]))
     note = f"{file}: CVAT marks painted masks as crowds, so {painted:,} are read as single objects."
     names = zip(own.classes, own.class_ids, strict=True)
@@ -141,12 +146,7 @@ def _as_cvat_means(annotation: Mapping[str, Any], thing: Thing) -> Thing:
     if _is_painted_mask(annotation):
         return replace(thing, crowd=False)
     if thing.mask is None and isinstance(degrees, int | float) and 0 < abs(degrees) < math.inf:
-        left, top, width, height = thing.box  # before it is turned about its centre
-        cos, sin = (abs(f(math.radians(degrees))) for f in (math.cos, math.sin))
-        wide, high = width * cos + height * sin, width * sin + height * cos
-        return replace(
-            thing, box=(left + (width - wide) / 2, top + (height - high) / 2, wide, high)
-        )
+        return thing.turned(degrees)
     return thing
 
 
@@ -167,7 +167,11 @@ def read_voc_export(source: Source) -> list[ImageSet]:
         found = re.fullmatch(r"((?:.*/)?annotations)/(.*)\.xml", path, re.IGNORECASE)
         folder, key = found.groups() if found else posixpath.split(path[: -len(".xml")])
         by_folder[folder][normalise_path(key)] = path
-    index = ImageIndex((path for path in paths if not _MASK_FOLDER.search(path)), by_stem=True)
+    if not by_folder:
+        return []
+    index = ImageIndex(
+        root, (path for path in paths if not _MASK_FOLDER.search(path)), by_stem=True
+    )
     lists = defaultdict(list)
     for path in paths:
         found = re.fullmatch(r"(?:(.*)/)?imagesets/(?:main/)?(\w+)\.txt", path, re.IGNORECASE)
@@ -215,14 +219,16 @@ def _voc_set(
         for key, path in files.items()
     }
     if missing := [files[key] for key, found in pictures.items() if not found]:
-        raise _missing_images_error(root, missing, len(files), "these VOC annotations describe")
+        raise missing_images_error(root, missing, len(files), "these VOC annotations describe")
     annotations = ((root / path, pictures[key]) for key, path in files.items())
-    return voc.read_annotations(split, root / name if name else root, root, annotations, "upright")[
-        0
-    ]
+    own, _ = voc.read_annotations(
+        split, root / name if name else root, root, annotations, "upright"
+    )
+    require_plausible_boxes(own, "corners")
+    return own
 
 
-def _missing_images_error(root: Location, names: list[str], total: int, which: str) -> UsageError:
+def missing_images_error(root: Location, names: list[str], total: int, which: str) -> UsageError:
     """Returns the error for annotations whose images are not below the root."""
     return UsageError(
         f"{root} lacks {len(names):,} of the {total:,} images that {which}: "

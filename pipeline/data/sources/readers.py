@@ -21,7 +21,8 @@ from pipeline.data.images.decoding import BadImageError, require_file_size
 from pipeline.data.sources import caption_folders, coco, exports, tables, tars
 from pipeline.data.sources.class_captions import read_class_captions
 from pipeline.data.sources.class_folders import LABEL_LAYOUTS, read_labelled_folder
-from pipeline.data.sources.files import visible_files, visible_names
+from pipeline.data.sources.cvat import read_cvat_export
+from pipeline.data.sources.files import is_image_file, visible_files, visible_names, without_repeats
 from pipeline.data.sources.json_files import json_kind
 from pipeline.data.sources.paths import TAR_SUFFIXES, find_file, is_image_name, is_tar_name
 from pipeline.data.sources.patterns import matching_places, shared_folder
@@ -34,6 +35,7 @@ from pipeline.data.sources.split_names import (
     splits_of_files,
     splits_of_folders,
 )
+from pipeline.data.sources.yolo import YAML_SUFFIXES, read_yolo_export
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors
@@ -52,7 +54,8 @@ _EXPECTED: dict[Need, str] = {
     ),
     "labels": LABEL_LAYOUTS,
     "boxes": (
-        "Give the unpacked folder of an export as COCO JSON or as Pascal VOC XML, with its images."
+        "Give the unpacked folder of an export as COCO JSON, Pascal VOC XML, YOLO or "
+        '"CVAT for images", with its images.'
     ),
     "images": (
         "Give image files, or a folder or a table of them. `virtex embed` and `virtex caption` "
@@ -90,11 +93,11 @@ def _read_text(source: Source) -> list[ImageSet]:
 def _read_image_folder(source: Source) -> list[ImageSet]:
     """Reads every image below a folder, in the order of their paths."""
     folder, paths, others = source.place, ExternalSorter[str](), ExternalSorter[str]()
-    for path in visible_files(folder, skip_locked=True):
-        (paths if is_image_name(path) else others).add(path, path)
+    for path in without_repeats(folder, visible_files(folder, skip_locked=True)):
+        (paths if is_image_file(folder, path) else others).add(path, path)
     if len(paths) and len(others):
         listed = shortened_list(others, 3)
-        log.warning("Left out of %s, because they have no image suffix: %s.", folder, listed)
+        log.warning("Left out of %s, because they are not images: %s.", folder, listed)
     entries = Stream(lambda: (Sample(path, folder=folder) for path in paths))
     return [ImageSet("", folder, "", entries)] if len(paths) else []
 
@@ -135,7 +138,9 @@ READERS = (
     Reader(coco.read_inaturalist, ("labels",), folders=True),
     Reader(read_labelled_folder, ("labels",), folders=True),
     Reader(exports.read_coco_export, ("boxes",), folders=True),
+    Reader(read_cvat_export, ("boxes",), folders=True),
     Reader(exports.read_voc_export, ("boxes",), folders=True),
+    Reader(read_yolo_export, ("boxes",), YAML_SUFFIXES, folders=True),
     Reader(_read_image_folder, ("images",), folders=True),
     Reader(_read_split_folders, ("captions",), folders=True),
     Reader(caption_folders.read_metadata_folder, ("captions",), folders=True),

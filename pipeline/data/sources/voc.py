@@ -20,6 +20,7 @@ CLASSES = (
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
     *("train", "tvmonitor"),
 )
+_CVAT_ROTATION = "attributes/attribute[name='rotation']/value"
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes"), True),
     **dict.fromkeys(("false", "no", "", "unspecified", "unknown", "none", "null", "nan"), False),
@@ -74,10 +75,10 @@ def read_annotations(
     with access_errors(folder, "read"):
         contents = read_in_order(folder, lambda each: each[0].read_bytes(), annotations)
         for (file, pictures), content in contents:
-            filename, boxes = _parse_annotation(content, file, labels)
+            filename, boxes, is_turned = _parse_annotation(content, file, labels)
             picture = _choose_picture(pictures, filename, file)
             samples.append(Sample(picture, folder=folder, boxes=replace(boxes, frame=frame)))
-            checksums.append(checksum(content))
+            checksums.append(checksum(content) + " turned" * is_turned)
     return ImageSet(name, origin, fingerprint(checksums), samples, tuple(labels)), checksums
 
 
@@ -131,11 +132,19 @@ def _files_by_key(
     return [[files[usual]] if usual in files else list(files.values()) for files in found]
 
 
-def _parse_annotation(content: bytes, file: Location, labels: dict[str, int]) -> tuple[str, Boxes]:
-    """Returns an annotation's `filename` and its boxes. New class names are added to `labels`."""
+def _parse_annotation(
+    content: bytes, file: Location, labels: dict[str, int]
+) -> tuple[str, Boxes, bool]:
+    """Returns an annotation's `filename`, its boxes, and whether any of them has a rotation.
+
+    New class names are added to `labels`.
+    """
     try:
         annotation = ElementTree.fromstring(content.lstrip())
-        things = tuple(_parse_thing(node, labels) for node in annotation.findall("object"))
+        nodes = annotation.findall("object")
+        angles = [float(node.findtext(_CVAT_ROTATION) or 0) for node in nodes]
+        pairs = zip(nodes, angles, strict=True)
+        things = tuple(_parse_thing(node, labels).turned(angle) for node, angle in pairs)
     except (ElementTree.ParseError, ValueError) as error:
         raise UsageError(f"{file} is not a VOC annotation: {error}. Fix it there.") from error
     if not all(math.isfinite(sum(thing.box)) for thing in things):
@@ -144,7 +153,7 @@ def _parse_annotation(content: bytes, file: Location, labels: dict[str, int]) ->
         annotation.findtext(f"size/{side}", "").strip() for side in ("width", "height")
     )
     size = (int(width), int(height)) if width.isdecimal() and height.isdecimal() else None
-    return annotation.findtext("filename", ""), Boxes(things, seen_as=size)
+    return annotation.findtext("filename", ""), Boxes(things, seen_as=size), any(angles)
 
 
 def _parse_thing(node: ElementTree.Element, labels: dict[str, int]) -> Thing:

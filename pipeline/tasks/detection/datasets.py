@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.data.content import Checksums, Hasher
 from pipeline.data.image_set import ImageSet, Sample, Thing
 from pipeline.data.sources import voc
+from pipeline.data.sources.box_checks import require_plausible_boxes
 from pipeline.data.sources.coco import id_value
 from pipeline.data.sources.coco_boxes import read_instances, read_lvis_split
 from pipeline.data.sources.paths import find_file, path_key
@@ -43,6 +44,8 @@ class Dataset:
     """Whether masks are trained and scored, if the data decides that and not the task."""
     notes: tuple[str, ...] = ()
     """What the user should know about how the files were read."""
+    checksums: Checksums | None = None
+    """Those of the images, if they were needed to keep the splits apart."""
 
 
 def read_coco(root: Location, hasher: Hasher) -> Dataset:
@@ -76,6 +79,8 @@ def read_voc(root: Location, hasher: Hasher) -> Dataset:
     *trainvals, test = voc.read_splits(
         [*((year, "trainval") for year in years), (years[0], "test")]
     )
+    for each in (*trainvals, test):
+        require_plausible_boxes(each, "corners")
     train, left_out = _select_trainable(_join(root, trainvals), masks=False)
     return Dataset(
         test.classes,
@@ -89,24 +94,38 @@ def read_voc(root: Location, hasher: Hasher) -> Dataset:
 
 
 def read_own(root: Location, hasher: Hasher) -> Dataset:
-    """Reads a labelling tool's export. Without a validation split, some images are held out."""
+    """Reads a labelling tool's export. Without a validation split, some images are held out.
+
+    A validation image with the bytes of a training image is not scored.
+    """
     parts = [part for part in open_images([root], "boxes") if part.samples()]
+    with access_errors(root, "read"):
+        root = root if root.is_folder() else root.parent
     training, scoring = _choose_parts(root, parts)
     classes, ids, used = _merge_classes([*training, *scoring])
-    notes = [note for part in used for note in part.notes]
+    notes = list(dict.fromkeys(note for part in used for note in part.notes))
     train = _join(root, used[: len(training)])
-    if scoring:
-        val = _join(root, used[len(training) :])
-        if train.name != "train":  # such a list may hold the validation images too
-            scored = set(val.files())
-            train = replace(train, entries=[s for s in train.samples() if s.file not in scored])
-    else:
-        train, val = _hold_out(root, train, hasher)
+    val = _join(root, used[len(training) :]) if scoring else replace(train, entries=[])
+    if train.name != "train":  # such a list may hold the validation images too
+        scored = set(val.files())
+        train = replace(train, entries=[s for s in train.samples() if s.file not in scored])
+    known = Checksums.read(root, [*train.files(), *val.files()], hasher)
+    seen = {known.by_file[file] for file in train.files()} - {""}
+    unseen = [each for each in val.samples() if known.by_file[each.file] not in seen]
+    if copies := len(val.samples()) - len(unseen):
         notes.append(
-            f"{root} has no validation split, so {len(val.samples()):,} of its images are held "
-            "out. The run's validation.csv lists them."
+            f"{copies:,} of the {len(val.samples()):,} validation images of {root} are also "
+            "training images, and are not scored."
         )
     files = {*train.files(), *val.files()}
+    if unseen:
+        val = replace(val, entries=unseen)
+    else:
+        (train, val), scoring = _hold_out(root, known.added_to(train)), []
+        notes.append(
+            f"{root} has no validation images of its own, so {len(val.samples()):,} of its images "
+            "are held out. The run's validation.csv lists them."
+        )
     trained_on, scored_on = _paths(root, training), _paths(root, scoring)
     if unused := _paths(root, [part for part in parts if not files.issuperset(part.files())]):
         notes.append(
@@ -138,10 +157,16 @@ def read_own(root: Location, hasher: Hasher) -> Dataset:
         val,
         left_out,
         fingerprint([[part.identity for part in each] for each in (training, scoring)]),
-        about={"trained_on": trained_on, "scored_on": scored_on, "held_out": not scoring},
+        about={
+            "trained_on": trained_on,
+            "scored_on": scored_on,
+            "held_out": not scoring,
+            "eval_images_also_in_training": copies,
+        },
         category_ids=ids,
         masks=masked > 0,
         notes=tuple(notes),
+        checksums=known,
     )
 
 
@@ -313,19 +338,18 @@ def _paths(root: Location, parts: Sequence[ImageSet]) -> list[str]:
     return [str(part.origin).removeprefix(top).lstrip("/") or "." for part in parts]
 
 
-def _hold_out(root: Location, images: ImageSet, hasher: Hasher) -> tuple[ImageSet, ImageSet]:
-    """Divides the images into those to train on and to score on, by their objects' classes."""
+def _hold_out(root: Location, images: ImageSet) -> tuple[ImageSet, ImageSet]:
+    """Divides hashed images into those to train on and to score on, by their objects' classes."""
 
     def with_categories(sample: Sample) -> Sample:
         labels = {thing.label for thing in sample.boxes.things if not thing.crowd}
         return replace(sample, categories=tuple(images.classes[label] for label in sorted(labels)))
 
-    hashed = Checksums.read(root, images.files(), hasher).added_to(images)
-    samples = list(map(with_categories, hashed.samples()))
+    samples = list(map(with_categories, images.samples()))
     train, val = replace(images, entries=samples).hold_out(MOST_HELD_OUT)
     if any(sample.categories for sample in samples) and not val.samples():
         raise UsageError(
-            f"{root} has no validation split, and too few labelled images to hold one out. Label "
-            "at least two different images of each class."
+            f"{root} has no validation images of its own, and too few labelled images to hold one "
+            "out. Label at least two different images of each class."
         )
     return train, val

@@ -52,7 +52,9 @@ def read_annotated(sample: Sample, preprocessing: Preprocessing) -> tuple[Image.
         content = sample.read()
         assert isinstance(content, bytes)
         image = preprocessing.decode(content)
-        if annotated and annotated != image.size:
+        if boxes.frame == "fractions":
+            things = tuple(_moved(t, lambda points: points * image.size) for t in things)
+        elif annotated and annotated != image.size:
             stored = preprocessing.decode(content, upright=False)
             if stored.size == annotated:
                 orientation = remove_metadata(content)[1] or orientation_of(stored)
@@ -107,7 +109,7 @@ def _upright_things(boxes: Boxes, stored: tuple[int, int], orientation: int) -> 
 def _moved(
     thing: Thing,
     move: Callable[[np.ndarray], np.ndarray],
-    move_pixels: Callable[[Image.Image], Image.Image],
+    move_pixels: Callable[[Image.Image], Image.Image] = lambda mask: mask,
 ) -> Thing:
     """Returns an object with its box and polygons moved as points, or its mask as pixels."""
     corners, mask = move(thing.outline[0].reshape(-1, 2)), thing.mask

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from pipeline.config import Config, DataConfig, DetectionConfig
-from pipeline.data.content import InputChangedError
+from pipeline.data.content import ImageFiles, InputChangedError
 from pipeline.data.sources.labelled import dataset_name
 from pipeline.errors import UsageError
 from pipeline.inference.predictor import Predictor
@@ -55,9 +55,16 @@ class Detection(TransferTask):
             log.warning("%s", note)
         if counts := [f"{why.replace('_', ' ')} {n:,}" for why, n in dataset.left_out.items()]:
             log.info("%s does not train on: %s.", self.name, ", ".join(counts))
+        self.checksums = dataset.checksums
         train, val = dataset.train.files(), dataset.val.files()
         names = [posixpath.basename(file.relative) for file in val] if protocol.coco_images else []
         return DatasetSummary(dataset.identity, len(train), len(val), names, train, val)
+
+    def hash_images(self) -> ImageFiles:
+        """Hashes the images, unless the reader has."""
+        known, self.checksums = self.checksums, None  # the task is sent to every worker
+        train, val = self.summary.train_files, self.summary.eval_files
+        return ImageFiles.read(self.root, train, val, self.hasher, known)
 
     def with_schedule(self, config: Config) -> Config:
         """Returns the config with the defaults of two settings that only `detect` reads.

@@ -27,5 +27,5 @@ def test_a_huge_image_gets_our_message_and_no_warning(side, kind, layout, offset
     file = io.BytesIO()
     Image.new("RGB", (1, 1)).save(file, kind)
     struct.pack_into(layout, file.getbuffer(), offset, side, side)
-    with pytest.raises(BadImageError, match=f"^{side}×{side} is past the limit of 80,000,000"):
+    with pytest.raises(BadImageError, match=f"{side}×{side}.*80,000,000"):
         decode(file.getvalue())

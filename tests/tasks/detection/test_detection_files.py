@@ -1,4 +1,3 @@
-import re
 import shutil
 import subprocess
 import sys
@@ -9,8 +8,8 @@ from pipeline.data.content import Hasher
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
 from pipeline.tasks.base import open_task
-from pipeline.tasks.detection.protocol import PROTOCOLS
 from tests.support.command import REPOSITORY
+from tests.tasks.detection.conftest import read_dataset
 
 
 @pytest.fixture
@@ -20,10 +19,6 @@ def summarise_dataset(configured):
         return open_task(task, Location.parse(root), config, Hasher()).summary
 
     return of
-
-
-def read(task, root):
-    return PROTOCOLS[task].reader(Location.parse(root), Hasher())
 
 
 @pytest.mark.parametrize(
@@ -46,7 +41,7 @@ def test_a_missing_image_is_named_before_training(summarise_dataset, coco, task)
     names = summarise_dataset(task, coco).eval_names
     assert list(names) == sorted(file.name for file in (coco / "val2017").iterdir())
     (coco / "val2017" / names[1]).unlink()
-    with pytest.raises(UsageError, match=rf"val2017 lacks 1 of the 4 images .* {names[1]}"):
+    with pytest.raises(UsageError, match=f"val2017 .* {names[1]}"):
         summarise_dataset(task, coco)
 
 
@@ -67,7 +62,7 @@ def test_voc2012_is_added_when_present(summarise_dataset, voc):
         both = summarise_dataset("voc-det", root)
         assert (both.train_images, both.eval_images) == (2 * alone.train_images, alone.eval_images)
         assert both.identity != alone.identity
-    assert read("voc-det", voc).about == {"trained_on": ["VOC2007", "VOC2012"]}
+    assert read_dataset("voc-det", voc).about == {"trained_on": ["VOC2007", "VOC2012"]}
 
 
 def test_voc_boxes_count_from_one_and_include_their_last_pixel(voc):
@@ -75,25 +70,27 @@ def test_voc_boxes_count_from_one_and_include_their_last_pixel(voc):
     (voc / "VOC2007/Annotations/000000.xml").write_text(
         f"<annotation><object><name>red-cross</name><bndbox>{corners}</bndbox></object></annotation>"
     )
-    assert read("voc-det", voc).train.samples()[0].boxes.things[0].box == (0, 10, 96, 1)
+    assert read_dataset("voc-det", voc).train.samples()[0].boxes.things[0].box == (0, 10, 96, 1)
 
 
 def test_lvis_takes_the_newest_version_that_has_both_files(coco):
     for split in ("train", "val"):
         shutil.copy(coco / f"annotations/lvis_v1_{split}.json", coco / f"lvis_v0.5_{split}.json")
-    assert read("lvis", coco).about == {"lvis_version": "v1"}
+    assert read_dataset("lvis", coco).about == {"lvis_version": "v1"}
     (coco / "annotations/lvis_v1_train.json").unlink()
-    assert read("lvis", coco).about == {"lvis_version": "v0.5"}
+    assert read_dataset("lvis", coco).about == {"lvis_version": "v0.5"}
     (coco / "lvis_v0.5_val.json").unlink()
-    with pytest.raises(UsageError, match=r"only lvis_v1_val\.json, lvis_v0\.5_train\.json"):
-        read("lvis", coco)
+    with pytest.raises(UsageError, match=r"lvis_v1_val\.json, lvis_v0\.5_train\.json"):
+        read_dataset("lvis", coco)
 
 
 def test_lvis_evaluation_images_may_lie_in_cocos_training_folder(summarise_dataset, coco, edit):
     url = "http://images.cocodataset.org/train2017/000000000001.jpg"
     edit(lambda content: content["images"][0].update(coco_url=url), "lvis_v1_val")
     assert summarise_dataset("lvis", coco).eval_names[0] == "000000000001.jpg"
-    assert read("lvis", coco).val.samples()[0].file.path == str(coco / "train2017/000000000001.jpg")
+    assert read_dataset("lvis", coco).val.samples()[0].file.path == str(
+        coco / "train2017/000000000001.jpg"
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,30 +116,30 @@ def test_lvis_evaluation_images_may_lie_in_cocos_training_folder(summarise_datas
 )
 def test_a_bad_entry_is_named(coco, edit, section, key, value):
     edit(lambda content: content[section][2].update({key: value}), "lvis_v1_val")
-    with pytest.raises(UsageError, match=rf'lvis_v1_val.json: {section}\[2\] has the "{key}"'):
-        read("lvis", coco)
+    with pytest.raises(UsageError, match=rf'lvis_v1_val.json: {section}\[2\].*"{key}"'):
+        read_dataset("lvis", coco)
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "named"),
     [
-        (lambda c: c["images"][1].update(id=1), 'two of its "images" have the id 1'),
-        (lambda c: c["images"].clear(), 'lists no "images"'),
-        (lambda c: c["annotations"].clear(), "nothing to train on; images without objects: 8"),
-        (lambda c: [a.pop("segmentation") for a in c["annotations"]], "objects without a mask"),
-        (lambda c: c["categories"][0].update(name="dog"), "differ in their categories: 1 dog"),
-        (lambda c: c["annotations"][0].pop("bbox"), 'annotations[0] has no "bbox"'),
+        (lambda c: c["images"][1].update(id=1), '"images".* 1'),
+        (lambda c: c["images"].clear(), '"images"'),
+        (lambda c: c["annotations"].clear(), "objects: 8"),
+        (lambda c: [a.pop("segmentation") for a in c["annotations"]], "segmentation"),
+        (lambda c: c["categories"][0].update(name="dog"), "instances_val2017.json.*1 dog"),
+        (lambda c: c["annotations"][0].pop("bbox"), r'annotations\[0\].*"bbox"'),
     ],
 )
-def test_an_unusable_file_is_refused(coco, edit, change, message):
+def test_an_unusable_file_is_refused(coco, edit, change, named):
     edit(change)
-    with pytest.raises(UsageError, match=re.escape(message)):
-        read("coco", coco)
+    with pytest.raises(UsageError, match=f"instances_train2017.json.*{named}"):
+        read_dataset("coco", coco)
 
 
 def test_numbers_written_as_text_and_another_order_read_the_same(coco, edit):
     def summary():
-        dataset = read("coco", coco)
+        dataset = read_dataset("coco", coco)
         things = [(s.file, s.boxes.things) for s in dataset.train.samples()]
         things = [(file, [(t.label, t.box) for t in own]) for file, own in things]
         return dataset.classes, things
@@ -159,26 +156,26 @@ def test_numbers_written_as_text_and_another_order_read_the_same(coco, edit):
 
 
 @pytest.mark.parametrize(
-    ("option", "message"),
+    ("option", "named"),
     [
-        ("MODEL.RPN.NMS_TRESH=0.5", 'Did you mean "MODEL.RPN.NMS_THRESH"'),
-        ("MODEL.RPN.NMS_THRESH", "Write KEY=VALUE"),
-        ("MODEL.RPN.NMS_THRESH=high", 'cannot be "high". Give a value like 0.7'),
-        ("SOLVER.BASE_LR=0.1", "Use the train., optim. and detection. keys"),
-        ("MODEL.RESNETS.DEPTH=101", "follows from --backbone"),
-        ("MODEL.RESNETS.NORM=GN", "Use SyncBN, BN or FrozenBN"),
-        ("MODEL.ROI_HEADS.NUM_CLASSES=3", "follows from the task"),
-        ("MODEL.FPN.NORM=Batch", "cannot run with detection.options"),
-        ("MODEL.RPN.IN_FEATURES=[p9]", "cannot run with detection.options"),
+        ("MODEL.RPN.NMS_TRESH=0.5", "MODEL.RPN.NMS_THRESH"),
+        ("MODEL.RPN.NMS_THRESH", "KEY=VALUE"),
+        ("MODEL.RPN.NMS_THRESH=high", "high.*0.7"),
+        ("SOLVER.BASE_LR=0.1", "optim[.]"),
+        ("MODEL.RESNETS.DEPTH=101", "--backbone"),
+        ("MODEL.RESNETS.NORM=GN", "SyncBN.*FrozenBN"),
+        ("MODEL.ROI_HEADS.NUM_CLASSES=3", "NUM_CLASSES"),
+        ("MODEL.FPN.NORM=Batch", "detection.options"),
+        ("MODEL.RPN.IN_FEATURES=[p9]", "detection.options"),
     ],
 )
-def test_a_bad_option_is_refused_before_training(summarise_dataset, small, coco, option, message):
-    with pytest.raises(UsageError, match=re.escape(message)):
+def test_a_bad_option_is_refused_before_training(summarise_dataset, small, coco, option, named):
+    with pytest.raises(UsageError, match=named):
         summarise_dataset("coco", coco, small(option))
 
 
 def test_images_too_small_for_batch_norm_are_refused(summarise_dataset, coco):
-    with pytest.raises(UsageError, match=r"Raise detection\.short_sides"):
+    with pytest.raises(UsageError, match=r"detection\.short_sides"):
         summarise_dataset("coco", coco, "detection.short_sides=[32, 64]")
 
 

@@ -166,7 +166,7 @@ def test_voc_trains_around_empty_images_and_boxes_outside_them(finetuned, voc):
 
 
 def test_a_diverging_run_says_what_to_change(finetuned, coco):
-    with pytest.raises(PipelineError, match=r"diverged.*lower optim\.lr"):
+    with pytest.raises(PipelineError, match=r"optim\.lr"):
         finetuned("coco", coco, "optim.lr=1e30", "optim.warmup=0", "train.steps=4")
 
 

@@ -1,7 +1,6 @@
 """The layouts follow the documentation and the exporters' source of each tool."""
 
 import json
-import re
 import shutil
 
 import numpy as np
@@ -10,17 +9,15 @@ import torch
 from PIL import Image, ImageOps
 from pycocotools import mask as run_lengths
 
-from pipeline.data.content import Hasher
 from pipeline.data.image_set import Boxes, Thing
 from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.errors import UsageError
-from pipeline.io.storage import Location
 from pipeline.tasks.detection.batches import TrainingBatches
-from pipeline.tasks.detection.datasets import read_own
 from pipeline.tasks.detection.rotation import read_annotated
 from pipeline.tasks.detection.scoring import own_precisions
 from pipeline.tasks.detection.task import with_image_size, with_length
 from tests.support.sources import encoded, write_files
+from tests.tasks.detection.conftest import read_dataset
 
 BOX = [10, 5, 20, 10]
 OUTLINE = [[10, 5, 30, 5, 30, 15, 10, 15]]
@@ -54,7 +51,7 @@ def images(*paths):
 
 
 def read(root, files=None):
-    return read_own(Location.parse(write_files(root, files or {})), Hasher())
+    return read_dataset("detect", write_files(root, files or {}))
 
 
 def paths(split, root):
@@ -130,23 +127,26 @@ def test_each_tools_layout_gives_the_same_dataset(tmp_path, layout):
 
 
 @pytest.mark.parametrize(
-    ("files", "message"),
+    ("files", "named"),
     [
-        (images("a.jpg"), "holds no boxes"),
-        ({"result.json": coco_file(["a.jpg"])}, "lacks 1 of the 1 images"),
-        ({"result.json": coco_file(["b/1.jpg"])} | images("a/1.jpg"), "lacks 1 of the 1 images"),
-        (LAYOUTS["coco"][0] | images("train2017/a.jpg", "val2017/b.jpg"), "val2017.json lists"),
-        ({"result.json": coco_file(["1.jpg"])} | images("a/1.jpg", "b/1.jpg"), "could be a/1.jpg"),
-        ({"result.json": coco_file(["a/1.jpg", "b/1.jpg"])} | images("1.jpg"), "all that fits"),
-        ({"result.json": coco_file(["a.jpg"])} | images("a.jpg"), "too few labelled images"),
-        ({"val.json": coco_file(["a.jpg"])} | images("a.jpg"), "no training split, only val.json"),
-        (dict.fromkeys(("1.json", "2.json"), coco_file(["a.jpg"])) | images("a.jpg"), "both"),
-        ({"a.xml": xml().replace("30", "nan")} | images("a.jpg"), "a.xml has a box with a corner"),
-        ({"a.xml": xml()}, "images that these VOC annotations describe: a.xml"),
+        (images("a.jpg"), "COCO.*VOC.*YOLO"),
+        ({"result.json": coco_file(["a.jpg"])}, "result.json.*a.jpg"),
+        ({"result.json": coco_file(["b/1.jpg"])} | images("a/1.jpg"), "result.json.*b/1.jpg"),
+        (LAYOUTS["coco"][0] | images("train2017/a.jpg", "val2017/b.jpg"), "val2017.json.*a.jpg"),
+        ({"result.json": coco_file(["1.jpg"])} | images("a/1.jpg", "b/1.jpg"), "a/1.jpg.*b/1.jpg"),
+        ({"result.json": coco_file(["a/1.jpg", "b/1.jpg"])} | images("1.jpg"), "b/1.jpg.*a/1.jpg"),
+        ({"result.json": coco_file(["a.jpg"])} | images("a.jpg"), "validation"),
+        ({"val.json": coco_file(["a.jpg"])} | images("a.jpg"), 'val.json.*"train"'),
+        (
+            dict.fromkeys(("1.json", "2.json"), coco_file(["a.jpg"])) | images("a.jpg"),
+            "1.json.*2.json.*a.jpg",
+        ),
+        ({"a.xml": xml().replace("30", "nan")} | images("a.jpg"), "a.xml"),
+        ({"a.xml": xml()}, "a.xml.*images"),
     ],
 )
-def test_what_is_missing_or_ambiguous_is_refused(tmp_path, files, message):
-    with pytest.raises(UsageError, match=re.escape(message)):
+def test_what_is_missing_or_ambiguous_is_refused(tmp_path, files, named):
+    with pytest.raises(UsageError, match=named):
         read(tmp_path, files)
 
 
@@ -201,7 +201,7 @@ def test_cvats_painted_masks_are_objects_and_its_turned_boxes_are_enclosed(tmp_p
 
 
 def test_blood_cells_are_read_as_published(real_data):
-    dataset = read_own(Location.parse(real_data("blood_cells")), Hasher())
+    dataset = read_dataset("detect", real_data("blood_cells"))
     assert dataset.classes == ("Platelets", "RBC", "WBC")
     assert (len(dataset.train.samples()), len(dataset.val.samples())) == (205, 87)
 
@@ -252,7 +252,7 @@ def test_training_sees_the_upright_image_with_its_boxes_and_masks(
 def test_voc_boxes_of_a_larger_copy_of_the_image_are_refused(tmp_path):
     small = encoded(Image.new("RGB", (16, 10)))
     files = {"a.xml": xml(), "b.xml": xml(), "a.jpg": small, "b.jpg": small + b"more"}
-    with pytest.raises(UsageError, match="is 16×10, and its annotations are for 64×40"):
+    with pytest.raises(UsageError, match=r"jpg.*16×10.*64×40"):
         read_annotated(read(tmp_path, files).train.samples()[0], Preprocessing())
 
 

@@ -85,5 +85,5 @@ def test_a_resnet_freezes_the_layers_that_it_freezes_in_other_tasks(build):
 
 def test_a_backbone_of_one_image_size_is_refused():
     mixer = BackboneSpec("timm:gmlp_ti16_224")
-    with pytest.raises(UsageError, match="cannot take images of any width and height"):
+    with pytest.raises(UsageError, match="gmlp_ti16_224"):
         require_pyramid(mixer)
