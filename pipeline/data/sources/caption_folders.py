@@ -9,7 +9,14 @@ from functools import partial
 
 from pipeline.data.external_sort import ExternalSorter
 from pipeline.data.image_set import Entry, ImageSet, Reject, Sample, Stream
-from pipeline.data.sources.files import identity_of, read_in_order, visible_files
+from pipeline.data.sources.files import (
+    identity_of,
+    image_files,
+    is_image_file,
+    read_in_order,
+    visible_files,
+    without_repeats,
+)
 from pipeline.data.sources.label_rows import Locate
 from pipeline.data.sources.paths import is_image_name, is_tar_name, normalise_path, path_key
 from pipeline.data.sources.rows import Columns, RowSplit, caption_entries
@@ -80,7 +87,7 @@ def _metadata_entries(
                 yield Reject(where, row.no_image or "it names no image", folder=root)
     if not split.takes(None):
         return
-    for path in filter(is_image_name, visible_files(root)):
+    for path in image_files(root, without_repeats(root, visible_files(root))):
         mentions.add(stem_of(path), (path, False))
     for group in map(list, mentions.groups()):
         named = {path_key(name) for name, has_row in group if has_row}
@@ -133,7 +140,9 @@ def is_txt_name(path: str) -> bool:
 
 def stem_of(path: str) -> str:
     """Returns the part of the path that `a.b.jpg` shares with `a.b.txt` and `a.b.jpg.txt`."""
-    stem = posixpath.splitext(normalise_path(path))[0]
+    stem, suffix = posixpath.splitext(normalise_path(path))
+    if suffix[1:].isdecimal():  # a DICOM file that is named by its UID
+        return stem + suffix
     return posixpath.splitext(stem)[0] if is_image_name(stem) and not is_image_name(path) else stem
 
 
@@ -180,8 +189,8 @@ def _paired_entries(root: Location, *, for_identity: bool = False) -> Iterator[E
     """
     by_stem: ExternalSorter[str] = ExternalSorter()
     has_tars = False
-    for path in visible_files(root):
-        if is_image_name(path) or is_text_name(path):
+    for path in without_repeats(root, visible_files(root)):
+        if is_text_name(path) or is_image_file(root, path):
             by_stem.add(stem_of(path), path)
         elif is_tar_name(path):
             has_tars = True
@@ -194,7 +203,7 @@ def _paired_entries(root: Location, *, for_identity: bool = False) -> Iterator[E
 
 def _pair_files(root: Location, paths: list[str], *, for_identity: bool) -> list[Entry]:
     """Pairs the images and caption files of one stem, and returns their entries."""
-    images, texts = list(filter(is_image_name, paths)), list(filter(is_text_name, paths))
+    images, texts = [p for p in paths if not is_text_name(p)], list(filter(is_text_name, paths))
     is_text = normalise if for_identity else has_visible_text
     entries: list[Entry] = []
     unused = dict.fromkeys(texts, "there is no image beside it")

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from pipeline.data.image_set import Entry, ImageSet, Reject, Sample
 from pipeline.data.sources.caption_folders import stem_of
-from pipeline.data.sources.files import file_sizes
+from pipeline.data.sources.files import file_sizes, image_files, without_repeats
 from pipeline.data.sources.label_rows import NO_LABEL
 from pipeline.data.sources.parquet import embedded_column, is_parquet_name
-from pipeline.data.sources.paths import is_image_name, normalise_path
+from pipeline.data.sources.paths import normalise_path
 from pipeline.data.sources.rows import class_name
 from pipeline.data.sources.source import Source
 from pipeline.data.sources.split_names import SPLIT_WORDS, split_in_path, splits_of_folders
@@ -26,6 +26,10 @@ LABEL_LAYOUTS = (
     "Give a folder with a folder of images for each class, also under train/ and val/, or a table "
     'with the columns "image" and "label". iNaturalist needs train2018.json and val2018.json.'
 )
+_DOCUMENT_SUFFIXES = (".json", ".xml", ".yaml", ".yml", ".txt", ".md", ".py", ".ipynb")
+
+Files = dict[str, bool]
+"""The paths below a folder in order, and whether each is an image."""
 
 
 def read_labelled_folder(source: Source) -> list[ImageSet]:
@@ -34,22 +38,23 @@ def read_labelled_folder(source: Source) -> list[ImageSet]:
     parquet = next(filter(is_parquet_name, paths), None)
     if parquet and embedded_column(source.place / parquet, source.columns):
         return []  # it is laid out as on the Hugging Face hub, which another reader knows
-    return _read_folder(source, paths, "", ())
+    images = set(image_files(source.place, paths))
+    return _read_folder(source, {path: path in images for path in paths}, "", ())
 
 
 def _read_folder(
-    source: Source, paths: list[str], split: str, classes: tuple[str, ...]
+    source: Source, paths: Files, split: str, classes: tuple[str, ...]
 ) -> list[ImageSet]:
     """Reads a folder with these files. `split` is the one that it holds, if that is known.
 
     `classes` are those of the training split, if that has been read.
     """
     folder, inside = source.place, _image_folders(paths)
-    tables = read_table_folder(source, paths)
+    tables = read_table_folder(source, list(paths))
     if tables and (own_sets := tables if split == "test" else _covering(tables, folder, paths)):
         return [replace(each, name=split or each.name) for each in own_sets]
 
-    is_bare = not any("/" not in path and is_image_name(path) for path in paths)
+    is_bare = not any("/" not in path for path in _images(paths))
     if len(inside) == 1 and is_bare and _is_wrapper(*next(iter(inside.items())), split):
         ((name, own),) = inside.items()
         return _read_folder(source.at(folder / name), own, split, classes)
@@ -66,6 +71,8 @@ def _read_folder(
             sets += _read_folder(below, inside[name], splits[name], sets[0].classes)
         return sets
 
+    paths = {path: paths[path] for path in without_repeats(folder, paths)}
+    inside = _image_folders(paths)
     if (
         inside
         and not (split or tables)
@@ -83,12 +90,17 @@ def _read_folder(
     return [ImageSet(split, folder, identity, _class_entries(folder, paths), classes)]
 
 
-def _image_folders(paths: Iterable[str]) -> dict[str, list[str]]:
+def _images(paths: Files) -> list[str]:
+    """Returns the paths of the images."""
+    return [path for path, is_image in paths.items() if is_image]
+
+
+def _image_folders(paths: Files) -> dict[str, Files]:
     """Returns the files below each folder that holds an image, by the folder's name."""
-    inside: dict[str, list[str]] = {}
+    inside: dict[str, Files] = {}
     for name, _, below in (path.partition("/") for path in paths if "/" in path):
-        inside.setdefault(name, []).append(below)
-    return {name: own for name, own in sorted(inside.items()) if any(map(is_image_name, own))}
+        inside.setdefault(name, {})[below] = paths[f"{name}/{below}"]
+    return {name: own for name, own in sorted(inside.items()) if any(own.values())}
 
 
 def _class_of(folder: str) -> str:
@@ -96,30 +108,37 @@ def _class_of(folder: str) -> str:
     return "" if folder.lower() in NO_LABEL else class_name(normalise_path(folder))
 
 
-def _class_entries(folder: Location, paths: list[str]) -> list[Entry]:
+def _class_entries(folder: Location, paths: Files) -> list[Entry]:
     """Lists the images in class folders as samples, and what else could be an image as rejects."""
     labels = {name: (own,) for name in _image_folders(paths) if (own := _class_of(name))}
-    others = [path for path in paths if not is_image_name(path)]
-    stems = {stem_of(path) for path in paths if is_image_name(path)} if others else set()
+    images = [] if all(paths.values()) else _images(paths)
+    stems = {stem_of(path) for path in images}
+    names = set(map(posixpath.basename, stems))
     samples, rejects = list[Entry](), list[Entry]()
-    for path in paths:
+    for path, is_image in paths.items():
         label = labels.get(path.partition("/")[0])
-        if is_image_name(path) and label:
+        if is_image and label:
             samples.append(Sample(path, categories=label, folder=folder))
-        elif is_image_name(path):
+        elif is_image:
             rejects.append(Reject(path, "it is in no class folder", folder=folder))
-        elif label and stem_of(path) not in stems:  # else it is an image's caption or annotation
+        elif "/" in path and not (stem_of(path) in stems if label else _is_document(path, names)):
             rejects.append(Reject(path, "it is not named like an image", folder=folder))
     return samples + rejects
 
 
-def _is_wrapper(name: str, paths: list[str], split: str) -> bool:
+def _is_document(path: str, images: set[str]) -> bool:
+    """True for a text or a table, and for an annotation that is named after one of the images."""
+    is_text = is_table_name(path) or path.lower().endswith(_DOCUMENT_SUFFIXES)
+    return is_text or posixpath.basename(stem_of(path)) in images
+
+
+def _is_wrapper(name: str, paths: Files, split: str) -> bool:
     """True if a folder's only folder is what an archive unpacks to, as in `train/train/owl/`."""
-    is_nested = all("/" in path for path in filter(is_image_name, paths))
+    is_nested = all("/" in path for path in _images(paths))
     return not split or (is_nested and split_in_path(name) == split)
 
 
-def _split_folders(root: Location, inside: dict[str, list[str]]) -> dict[str, str]:
+def _split_folders(root: Location, inside: dict[str, Files]) -> dict[str, str]:
     """Returns the split of each folder that is named after one; none if they are classes.
 
     A class may be called "train", but then its images lie directly in its folder.
@@ -137,7 +156,7 @@ def _split_folders(root: Location, inside: dict[str, list[str]]) -> dict[str, st
     return {}
 
 
-def _covering(tables: list[ImageSet], folder: Location, paths: list[str]) -> list[ImageSet]:
+def _covering(tables: list[ImageSet], folder: Location, paths: Files) -> list[ImageSet]:
     """Returns a folder's tables, with the images that they omit as rejects.
 
     Returns none if they list only a few of its images, labelled as by their folders.
@@ -145,7 +164,7 @@ def _covering(tables: list[ImageSet], folder: Location, paths: list[str]) -> lis
     labels = {sample.file: sample.categories for table in tables for sample in table.samples()}
     classes = {label for own in labels.values() for label in own} - set(SPLIT_WORDS)
     omitted, relabelled, agreeing = [], [], 0
-    for path in filter(is_image_name, paths):
+    for path in _images(paths):
         parent = _class_of(posixpath.basename(posixpath.dirname(path)))
         if (own := labels.get(folder / path)) is None:
             omitted += [path] if split_in_path(posixpath.dirname(path)) != "test" else []
@@ -184,7 +203,7 @@ def _covering(tables: list[ImageSet], folder: Location, paths: list[str]) -> lis
     return [*tables[:at], extended, *tables[at + 1 :]]
 
 
-def _warn_of_shared_subfolders(folder: Location, inside: dict[str, list[str]]) -> None:
+def _warn_of_shared_subfolders(folder: Location, inside: dict[str, Files]) -> None:
     """Warns if the class folders all have the same folders inside, which may be the classes."""
     inner = [{p.partition("/")[0] for p in own if "/" in p} for own in inside.values()]
     if len(inner) > 1 and len(shared := set.intersection(*inner)) > 1:

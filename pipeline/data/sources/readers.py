@@ -129,8 +129,12 @@ def _read_split_folders(source: Source) -> list[ImageSet]:
 
 def _holds_data(place: Location) -> bool:
     """True if the location is or contains an image, a tar or a metadata file."""
-    paths = visible_files(place) if place.is_folder() else [place.name]
-    return any(caption_folders.is_metadata(p) or is_image_name(p) or is_tar_name(p) for p in paths)
+    folder, paths = (
+        (place, visible_files(place)) if place.is_folder() else (place.parent, [place.name])
+    )
+    return any(
+        caption_folders.is_metadata(p) or is_tar_name(p) or is_image_file(folder, p) for p in paths
+    )
 
 
 READERS = (
