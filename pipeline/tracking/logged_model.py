@@ -49,7 +49,7 @@ from pipeline.tracking.client import (
 from pipeline.tracking.writer import MlflowWriter
 
 _CONTENT_TAG = "virtex.content"
-_IMAGE_MODULES = ("preprocessing", "decoding", "deep_images", "metadata", "value_range")
+_IMAGE_MODULES = ("preprocessing", "decoding", "deep_images", "dicom", "metadata", "value_range")
 _SERVED_CODE = ("tracking/served_model", "errors", *(f"data/images/{m}" for m in _IMAGE_MODULES))
 """`served_model` and all our modules that it imports."""
 

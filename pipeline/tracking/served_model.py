@@ -21,7 +21,7 @@ from pipeline.data.images.preprocessing import Preprocessing
 
 REQUIREMENTS = (
     *("torch", "torchvision", "timm", "safetensors", "numpy", "pandas"),
-    *("pillow", "pillow-avif-plugin", "imagecodecs", "tifffile"),
+    *("pillow", "pillow-avif-plugin", "imagecodecs", "tifffile", "pydicom"),
 )
 COLUMN = "image"
 BATCH_SIZE = 32
