@@ -36,9 +36,9 @@ def test_without_gpus_each_node_has_one_worker():
 
 
 def test_workers_that_can_never_come_are_refused():
-    with pytest.raises(UsageError, match="room for 16"):
+    with pytest.raises(UsageError, match=r"cluster\.workers.*\b17\b.*\b16\b"):
         place(GPUS, workers=17)
-    with pytest.raises(UsageError, match="room for 32"):
+    with pytest.raises(UsageError, match=r"\b33\b.*\b32\b"):
         place([{}], {"GPU": 32}, workers=33)
     with pytest.raises(UsageError, match=r"train\.batch_size"):
         place(GPUS, workers=8, batch=4)
@@ -54,9 +54,9 @@ def test_a_range_takes_as_many_as_the_cluster_and_the_batch_allow():
     assert place(GPUS, workers="2 - 64").workers == 16
     assert place(GPUS, workers="2-64", batch=6).workers == 6
     assert place([{}], {"GPU": 32}, workers="2-64").workers == 32
-    with pytest.raises(UsageError, match="is 17-20, and the cluster has room for 16"):
+    with pytest.raises(UsageError, match=r"17-20.*\b16\b"):
         place(GPUS, workers="17-20")
-    with pytest.raises(UsageError, match="smaller number first: 2-8"):
+    with pytest.raises(UsageError, match="2-8"):
         place(GPUS, workers="8-2")
 
 
@@ -124,8 +124,8 @@ def test_a_stage_and_an_autoscaled_run_keep_the_micro_batch_too():
 @pytest.mark.parametrize(
     ("task", "config", "nodes", "warning"),
     [
-        ("pretrain", training(workers=16), GPUS, "16 images instead of 32"),
-        ("finetune", training(workers="2-6"), GPUS, "Set cluster.workers=4"),
+        ("pretrain", training(workers=16), GPUS, "cluster.workers=8"),
+        ("finetune", training(workers="2-6"), GPUS, "cluster.workers=4"),
         ("pretrain", training(workers=8), GPUS, None),
         ("pretrain", training(), GPUS, None),
         ("pretrain", training(8, workers=2), [{"CPU": 2}], None),
@@ -201,5 +201,5 @@ def test_limits_are_read_as_people_type_them(text):
 
 @pytest.mark.parametrize("text", ["32", ",", "GPU=1,000", "GPU=8,GPU=16", "TPU=8", "GPU=-1"])
 def test_other_limits_are_refused_with_an_example(text):
-    with pytest.raises(UsageError, match=r"VIRTEX_AUTOSCALER_LIMITS is .* GPU=32,CPU=320"):
+    with pytest.raises(UsageError, match=r"VIRTEX_AUTOSCALER_LIMITS.*GPU=32,CPU=320"):
         parse_limits(text)

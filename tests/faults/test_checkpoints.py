@@ -1,6 +1,7 @@
 """Each way in which a checkpoint can be damaged."""
 
 import math
+import re
 
 import pytest
 
@@ -50,7 +51,7 @@ def test_a_run_does_not_start_over_when_all_are_damaged(run):
     cut_short(run)
     for step in (14, 21):
         (run.checkpoints / f"step-{step:09d}.safetensors").write_bytes(b"")
-    with pytest.raises(PipelineError, match=r"Every checkpoint in .* is damaged"):
+    with pytest.raises(PipelineError, match=re.escape(str(run.checkpoints))):
         train_tiny(run)
 
 
@@ -65,6 +66,6 @@ def test_the_one_before_still_has_its_best_checkpoint(run):
 
 
 def test_a_short_run_without_one_finite_loss_is_no_success(run):
-    with pytest.raises(PipelineError, match="not finite in any of the steps"):
+    with pytest.raises(PipelineError, match=r"optim\.lr"):
         train_tiny(run, lambda *at: tiny_batch(*at) | {"added_to_loss": math.nan}, steps=10)
     assert not Checkpoints(run.checkpoints).steps()

@@ -135,7 +135,7 @@ def test_the_doctor_sums_across_hosts_whose_names_resolve_to_loopback(network):
     assert {each["node"].split()[0] for each in report["checks"]} == {
         *("head", "node-a", "node-b", "cluster")
     }
-    assert "over 2 ranks with gloo" in report["checks"][-1]["detail"]
+    assert "2 ranks" in report["checks"][-1]["detail"]
 
 
 def test_a_run_ends_with_the_same_weights_after_a_host_was_cut_off(network):

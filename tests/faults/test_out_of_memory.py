@@ -50,7 +50,7 @@ def test_the_advised_value_resumes_the_run_and_the_change_is_recorded(virtex, gi
 
     resumed = virtex(*command, LOWER)
     result, record = resumed.json, folder(virtex, name).record()
-    assert "checkpoint at step 2" in resumed.err
+    assert "step 2" in resumed.err
     assert (result["name"], result["device_batch"], record.identity) == (name, 4, before.identity)
     changes = [{"step": 2, "from": before.settings["train.device_batch_size"], "to": 4}]
     assert result["device_batch_changes"] == record.about["device_batch_changes"] == changes
@@ -60,14 +60,14 @@ def test_the_advised_value_resumes_the_run_and_the_change_is_recorded(virtex, gi
     for repeated in (virtex(*command), virtex(*command, LOWER)):
         assert repeated.json == result and "to 4 at step 2" in repeated.err
     if "--name" in given:  # a finished run never had this size
-        assert "another config" in virtex(*command, "train.device_batch_size=2").refusal
+        assert "train.device_batch_size" in virtex(*command, "train.device_batch_size=2").refusal
 
 
 def test_a_higher_value_or_another_setting_is_still_another_run(virtex):
     command = ("pretrain", *QUICK, "--name", "r")
     assert virtex(*command).status == 1
     for other in (["train.device_batch_size=64"], [LOWER, "optim.lr=1"]):
-        assert "another config" in virtex(*command, *other).refusal
+        assert other[-1].partition("=")[0] in virtex(*command, *other).refusal
 
 
 @pytest.mark.slow

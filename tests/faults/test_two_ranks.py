@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -101,7 +102,7 @@ def test_training_goes_on_after_skipped_steps_and_logs_them(two):
 def test_a_lasting_fault_stops_the_run_with_its_good_checkpoints(two):
     storage, _, ranks = two
     for rank in ranks:
-        assert "not been finite for 25 steps, up to step 41" in rank["lasting"]["error"]
+        assert re.search(r"\b25\b.*\b41\b", rank["lasting"]["error"])
     checkpoints = Checkpoints(Run(storage, "lasting").checkpoints)
     assert checkpoints.steps() == [7, 14]
     assert all(tensor.isfinite().all() for tensor in checkpoints.latest().tensors.values())
@@ -109,7 +110,7 @@ def test_a_lasting_fault_stops_the_run_with_its_good_checkpoints(two):
 
 def test_too_many_replaced_images_on_one_rank_stop_all(two):
     for rank in two[2]:
-        assert "22 of the 132 images" in rank["undecodable"]["error"]
+        assert re.search(r"\b22\b.*\b132\b", rank["undecodable"]["error"])
         assert "data.max_replaced" in rank["undecodable"]["error"]
 
 

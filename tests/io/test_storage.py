@@ -72,7 +72,7 @@ def test_of_many_writers_exactly_one_creates_a_file(place):
 def test_a_lease_refuses_a_second_holder_until_it_is_released(place, monkeypatch):
     monkeypatch.setattr(leases, "BEAT_SECONDS", 0.1)
     for _ in range(2):
-        with leases.lease(place, "it"), pytest.raises(UsageError, match="already running"):
+        with leases.lease(place, "it"), pytest.raises(UsageError, match=rf"\b{os.getpid()}\b"):
             leases.lease(place, "it").__enter__()
     assert not place.names()
 

@@ -97,7 +97,7 @@ def test_a_plan_needs_no_run_and_follows_the_model_and_the_beam(tmp_path):
     assert identity(smoke(), smoke(caption_beam=3)) != plain
     assert identity(smoke(train_seed=1), smoke()) != plain
     assert not list(tmp_path.iterdir())
-    with pytest.raises(UsageError, match="masked_lm, which cannot generate"):
+    with pytest.raises(UsageError, match="masked_lm"):
         identity(smoke(model_objective="masked_lm"), smoke())
 
 

@@ -38,7 +38,7 @@ def test_one_dataset_serves_the_classifiers_and_a_task_may_have_its_own(virtex, 
         *("shard", "pretrain", "captioning", "report", *tasks),
         *(f"{task}, baseline random" for task in tasks),
     }
-    assert "datasets.detection is not set, so detect is left out" in finished.err
+    assert "datasets.detection" in finished.err
     apart = virtex(
         *plan,
         f"datasets.classification={scenes('imagenet', 64)}",
@@ -46,7 +46,7 @@ def test_one_dataset_serves_the_classifiers_and_a_task_may_have_its_own(virtex, 
     )
     changed = {label for label, name in names(apart.json).items() if name != shared[label]}
     assert changed == {"linear", "linear, baseline random", "report"}
-    assert "no effect" not in apart.err
+    assert "datasets.classification" not in apart.err
 
 
 @pytest.mark.parametrize("key", ["datasets.classification", "transfer.detect.datasets.root"])

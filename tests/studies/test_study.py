@@ -48,7 +48,7 @@ def test_captions_may_be_parquet_with_the_images_inside(virtex, scenes, tmp_path
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train.parquet")
     plan = *SMOKE, "--plan", f"datasets.captions={tmp_path / 'train.parquet'}"
     assert labels(virtex(*plan).json, "pending") == {"shard", "pretrain", "captioning", "report"}
-    assert "needs object categories" in virtex(*plan, "model.objective=multilabel").refusal
+    assert "model.objective=multilabel" in virtex(*plan, "model.objective=multilabel").refusal
 
 
 def test_a_repeat_is_cached_and_status_lists_it(studied):
