@@ -31,6 +31,8 @@ PositiveShare = Annotated[float, Interval(gt=0, le=1)]
 Positive = Annotated[float, Interval(gt=0)]
 NotNegative = Annotated[float, Interval(ge=0)]
 Pixels = Annotated[int, Interval(ge=32, le=4096)]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
+CropMode = Literal["center", "squash", "border"]
 Range = Annotated[str, _Pattern(r"^[1-9]\d* ?- ?[1-9]\d*$")]
 
 Architecture = Literal[
@@ -169,9 +171,15 @@ class DataConfig:
     early_scale: PositiveShare = 1.0
     """Early pretraining steps use smaller images: `data.image_size` times this factor, but at least
     32 px."""
-    eval_crop: PositiveShare = 1.0
+    eval_crop: Annotated[float, Interval(gt=0, le=1.25)] = 1.0
     """The share of the image's short side that the centre crop covers in evaluation. `auto`: the
-    backbone's own value, if it declares one."""
+    backbone's own value, if it declares one. More than 1 pads the image, as a few of timm's models
+    do."""
+    crop_mode: CropMode = "center"
+    """What evaluation resizes before the centre crop: the short side for `center`, both sides for
+    `squash`, or the long side for `border`. `auto`: the backbone's own."""
+    interpolation: Interpolation = "bilinear"
+    """The filter that resizes images, in training and evaluation. `auto`: the backbone's own."""
     min_crop_area: PositiveShare = 0.2
     """The smallest share of the image's area that a random crop covers."""
     flip: Share = 0.5
@@ -203,7 +211,7 @@ class DataConfig:
     value_range: tuple[float, ...] = ()
     """The pixel values that map to black and white, such as `[0, 4095]`. It applies to images of
     more than 8 bits whose files declare no range. Unset: the dataset's or the backbone's range, or
-    else an estimate."""
+    else an estimate. docs/images.md has the details."""
     early_share: Share = 0.6
     """The share of the steps that `data.early_scale` applies to."""
     tokenizer: str | None = None

@@ -6,7 +6,8 @@ The table imports nothing, so the settings, the command line and the report can 
 from dataclasses import dataclass
 
 # Groups of settings. Each string is a key, or the start of several keys.
-CROP_KEYS = ("data.image_size", "data.eval_crop")
+RESIZE_KEYS = ("data.interpolation", "data.crop_mode")
+CROP_KEYS = ("data.image_size", "data.eval_crop", *RESIZE_KEYS)
 TRAINING_KEYS = ("train.", "optim.", "data.flip")
 CLASSIFIER_KEYS = (
     *TRAINING_KEYS,

@@ -56,7 +56,7 @@ def measure(options: Options, coco: Sequence[Path] | None = None) -> list[Row]:
         drawn = draw_augmentation(image.width, image.height, data, random)
         crop = np.require(image.crop(drawn.box), requirements="W")
         if resize:
-            drawn.view(crop, data.image_size)
+            drawn.view(crop, data)
 
     def each_file(work: Callable[[bytes], object]) -> Callable[[], float]:
         files = (jpegs[number % len(jpegs)] for number in count())

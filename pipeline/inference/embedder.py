@@ -49,8 +49,9 @@ class Embedder(ImageModel[np.ndarray]):
         dimensions = backbone.pooled_channels
         if joint:
             dimensions = joint.embed_images(*joint.blank_features()).shape[1]
-        if steps["interpolation"] == Preprocessing.interpolation:
-            del steps["interpolation"]  # the file names only an unusual one
+        for key in ("interpolation", "crop_mode"):
+            if steps[key] == getattr(Preprocessing, key):
+                del steps[key]  # the file names only an unusual one
         steps["value_range"] = steps["value_range"] or []
         return Description(
             space="joint" if joint else "backbone",

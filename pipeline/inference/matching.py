@@ -29,7 +29,7 @@ from pipeline.model.objectives.masked_lm import MaskedLanguageModelling
 from pipeline.model.packing import Layout, packed_layout
 from pipeline.model.search_head import SCALE, SearchHead
 from pipeline.model.text_encoder import TextEncoder
-from pipeline.model.trained import load_run_backbone, load_run_model, validated_preprocessing
+from pipeline.model.trained import load_run_backbone, load_run_model
 from pipeline.recipes.keys import IMPORT, PRETRAIN
 from pipeline.runs.run import Run, RunRecord
 from pipeline.train.loader import Batch, to_device
@@ -181,7 +181,7 @@ class EncoderMatcher(Matcher):
         run.finished(run.backbone, run.search_head, run.text_encoder)
         backbone, self._run = load_run_backbone(run), run
         self.head = SearchHead.read(run.search_head)
-        self.preprocessing = validated_preprocessing(run, backbone.spec)
+        self.preprocessing = backbone.preprocessing
         self.model = nn.ModuleDict({"backbone": backbone, "head": self.head})
         self.model.requires_grad_(False).eval()
 

@@ -10,6 +10,7 @@ from pipeline.data.tokenizer import EOS, MASK, SOS, UNKNOWN
 from pipeline.errors import UsageError
 from pipeline.io.serialization import checksum
 from pipeline.io.storage import Location, access_errors, require_writable
+from pipeline.model.backbone_settings import trained_spec
 from pipeline.model.formats.authors import Imported, from_authors
 from pipeline.model.formats.external import read_tensors
 from pipeline.model.formats.native import save_backbone, save_model
@@ -49,7 +50,9 @@ def import_run(
             return result
         about = {"checkpoint": str(checkpoint), "tokenizer": tokenizer and str(tokenizer)}
         write_run_record(experiment, run, 0, about)
-        save_backbone(imported.model.backbone.state_dict(), imported.config.backbone, run.backbone)
+        backbone = imported.model.backbone
+        backbone.spec = trained_spec(experiment.config.model, experiment.config.data)
+        save_backbone(backbone.state_dict(), backbone.spec, run.backbone)
         save_model(imported.model, experiment.config.model, run.model)
         if tokenizer:
             run.write_tokenizer(pieces, is_hugging_face=False)

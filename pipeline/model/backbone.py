@@ -36,11 +36,20 @@ class BackboneSpec:
     """The share of the short side that its centre crop covers; None if it declares none."""
     value_range: tuple[float, ...] = ()
     """The pixel values that were black and white in its images of more than 8 bits, if any."""
+    interpolation: str = Preprocessing.interpolation
+    crop_mode: str = Preprocessing.crop_mode
 
     @property
     def preprocessing(self) -> Preprocessing:
         """The steps from an image file to the backbone's input."""
-        steps = Preprocessing(self.image_size, self.crop or 1.0, mean=self.mean, std=self.std)
+        steps = Preprocessing(
+            self.image_size,
+            self.crop or 1.0,
+            self.interpolation,
+            self.mean,
+            self.std,
+            crop_mode=self.crop_mode,
+        )
         return steps.with_range(self.value_range, "The backbone's value range")
 
     def with_preprocessing(self, steps: Preprocessing) -> BackboneSpec:
@@ -52,6 +61,8 @@ class BackboneSpec:
             image_size=steps.image_size,
             crop=steps.crop,
             value_range=steps.value_range or (),
+            interpolation=steps.interpolation,
+            crop_mode=steps.crop_mode,
         )
 
     @property
@@ -61,10 +72,8 @@ class BackboneSpec:
 
     @property
     def is_usual_resnet(self) -> bool:
-        """True for a torchvision ResNet with ImageNet's preprocessing, which its name describes."""
-        return not self.is_timm and self == BackboneSpec(
-            self.architecture, value_range=self.value_range
-        )
+        """True for a torchvision ResNet with ImageNet's normalisation."""
+        return not self.is_timm and (self.mean, self.std) == (IMAGENET_MEAN, IMAGENET_STD)
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> BackboneSpec:

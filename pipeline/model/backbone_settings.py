@@ -4,8 +4,9 @@ import functools
 import json
 from dataclasses import asdict, replace
 from itertools import islice
+from typing import cast
 
-from pipeline.config import TIMM, Config, DataConfig, ModelConfig
+from pipeline.config import TIMM, Config, CropMode, DataConfig, Interpolation, ModelConfig
 from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.errors import UsageError
 from pipeline.model.backbone import Backbone, BackboneSpec, ResNet
@@ -33,14 +34,16 @@ def declared_spec(model: ModelConfig) -> BackboneSpec:
     return replace(spec, mean=model.pixel_mean or spec.mean, std=model.pixel_std or spec.std)
 
 
-def trained_spec(model: ModelConfig, data: DataConfig) -> BackboneSpec:
-    """Returns the spec of the backbone that a run produces.
+def untrained_spec(model: ModelConfig) -> BackboneSpec:
+    """Returns the spec of `model.backbone` with random weights, which suit any resize and crop."""
+    spec = declared_spec(model)
+    return BackboneSpec(spec.architecture, spec.arguments, spec.mean, spec.std, spec.image_size)
 
-    A timm backbone declares the image size and the crop that it was last used at. A torchvision
-    one always declares 224 px.
-    """
-    spec = replace(declared_spec(model), value_range=tuple(data.value_range))
-    return replace(spec, image_size=data.image_size, crop=data.eval_crop) if spec.is_timm else spec
+
+def trained_spec(model: ModelConfig, data: DataConfig) -> BackboneSpec:
+    """Returns the spec of the backbone that a run produces, which has the run's preprocessing."""
+    spec = declared_spec(model)
+    return spec.with_preprocessing(spec.preprocessing.with_settings(data))
 
 
 def configured_preprocessing(config: Config) -> Preprocessing:
@@ -68,6 +71,10 @@ def with_backbone(config: Config, spec: BackboneSpec) -> Config:
         data = replace(data, image_size=spec.image_size)
     if "data.eval_crop" in config.auto:
         data = replace(data, eval_crop=spec.crop or data.eval_crop)
+    if "data.interpolation" in config.auto:
+        data = replace(data, interpolation=cast(Interpolation, spec.interpolation))
+    if "data.crop_mode" in config.auto:
+        data = replace(data, crop_mode=cast(CropMode, spec.crop_mode))
     auto = tuple(key for key in config.auto if not key.startswith("data."))
     return replace(config, model=model, data=data, auto=auto)
 

@@ -17,9 +17,19 @@ from pipeline.io.hub import download_from_hub
 from pipeline.io.serialization import checksum, fingerprint
 from pipeline.io.storage import Location, access_errors
 from pipeline.model.backbone import BackboneSpec
-from pipeline.model.backbone_settings import build_backbone, declared_spec, trained_spec
-from pipeline.model.formats.external import BackboneWeights, read_backbone, read_tensors
-from pipeline.model.formats.timm import read_timm_folder, timm_weights
+from pipeline.model.backbone_settings import (
+    build_backbone,
+    declared_spec,
+    trained_spec,
+    untrained_spec,
+)
+from pipeline.model.formats.external import (
+    BackboneWeights,
+    backbone_weights,
+    read_backbone,
+    read_tensors,
+)
+from pipeline.model.formats.timm import read_timm_folder
 from pipeline.model.timm_backbone import timm_config, timm_spec
 from pipeline.recipes.keys import SWEEP, Settings
 from pipeline.runs.run import BASELINES, Run, config_of
@@ -46,9 +56,7 @@ class BackboneSource:
 
     def preprocessing(self) -> Preprocessing:
         """Returns the steps that the weights carry. Its run must have finished."""
-        record = self.run.record() if self.run else None
-        estimated = record.about.get("value_range") if record else None  # the settings lack it
-        return self.spec.preprocessing.with_range(estimated, f"The value range of {self.label}")
+        return validated_preprocessing(self.run, self.spec) if self.run else self.spec.preprocessing
 
     @property
     def architecture(self) -> str:
@@ -59,13 +67,14 @@ class BackboneSource:
 def find_backbone(name: str, storage: Location, config: Config) -> BackboneSource:
     """Returns the backbone that a user's `BACKBONE` argument names.
 
-    `config` gives the architecture of `random` and `imagenet`, and the seed of `random`.
+    `config` gives the architecture of `random`, `imagenet` and another trainer's checkpoint, and
+    the seed of `random`.
     """
     model = config.model
     if name == "random":
         load = partial(_random_weights, model, config.train.seed)
         return BackboneSource(
-            "random", name, f"random {model.backbone}", declared_spec(model), load
+            "random", name, f"random {model.backbone}", untrained_spec(model), load
         )
     if name == "imagenet":
         return _from_timm(model.backbone) if model.backbone.startswith(TIMM) else _imagenet(model)
@@ -79,7 +88,7 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
     path = Location.parse(name)
     with access_errors(path, "read"):
         if path.is_file():
-            return _from_file(path)
+            return _from_file(path, model)
         if path.is_folder():
             return _from_folder(path)
         known = [*BASELINES, *(each.name for each in Run.all(storage))]
@@ -95,7 +104,22 @@ def run_backbone(run: Run, identity: str, settings: Settings) -> BackboneSource:
     """Returns a run's backbone. The run need not have started, so later stages can be planned."""
     config = config_of(settings)
     spec = trained_spec(config.model, config.data)
-    return BackboneSource("run", run.name, identity, spec, partial(_read_file, run.backbone), run)
+    return BackboneSource("run", run.name, identity, spec, partial(_run_weights, run), run)
+
+
+def validated_preprocessing(run: Run, spec: BackboneSpec) -> Preprocessing:
+    """Returns the steps that a finished run evaluated with. `spec` is its backbone's."""
+    record, _ = run.finished()
+    steps = spec.preprocessing.with_settings(record.config.data)
+    estimated = record.about.get("value_range")  # the settings lack it
+    return steps.with_range(estimated, f'The value range of "{run.name}"')
+
+
+def _run_weights(run: Run) -> BackboneWeights:
+    """Returns a finished run's backbone, with the preprocessing that the run has recorded."""
+    weights = _read_file(run.backbone)
+    steps = validated_preprocessing(run, weights.spec)
+    return replace(weights, spec=weights.spec.with_preprocessing(steps))
 
 
 def finished_backbone(run: Run) -> BackboneSource:
@@ -107,17 +131,22 @@ def finished_backbone(run: Run) -> BackboneSource:
 
 
 def as_resnet(source: BackboneSource) -> BackboneSource | None:
-    """Returns the backbone as a torchvision ResNet with ImageNet's preprocessing, if it is one.
+    """Returns the backbone as a torchvision ResNet with ImageNet's normalisation, if it is one.
 
     timm's plain ResNets are: they have the same layers under the same names.
     """
     spec = source.spec
     name = spec.architecture.removeprefix(TIMM).partition(".")[0]
-    resnet = replace(spec, architecture=name, arguments={}, image_size=224, crop=None)
+    resnet = replace(spec, architecture=name, arguments={})
     is_plain = all(argument in _TIMM_RESNET_DEFAULTS for argument in spec.arguments.items())
     if not (is_plain and resnet.is_usual_resnet and name in get_args(Architecture)):
         return None
-    return replace(source, spec=resnet, load=lambda: replace(source.load(), spec=resnet))
+
+    def load() -> BackboneWeights:
+        weights = source.load()
+        return replace(weights, spec=replace(weights.spec, architecture=name, arguments={}))
+
+    return replace(source, spec=resnet, load=load)
 
 
 def about_backbone(source: BackboneSource) -> dict[str, Any]:
@@ -147,19 +176,24 @@ def published_licence(label: str) -> str | None:
     return None
 
 
-def _from_file(file: Location) -> BackboneSource:
+def _from_file(file: Location, model: ModelConfig) -> BackboneSource:
     """Returns the backbone in a weights file, identified by the file's bytes."""
     content = file.read_bytes()
-    weights = read_backbone(content, file)
-    return BackboneSource("file", str(file), checksum(content)[:16], weights.spec, lambda: weights)
+    named = declared_spec(model) if model.backbone.startswith(TIMM) else None
+    weights, identity = read_backbone(content, file, named), checksum(content)[:16]
+    if weights.preferred_copy:
+        identity = fingerprint([identity, weights.preferred_copy])
+    return BackboneSource("file", str(file), identity, weights.spec, lambda: weights)
 
 
 def _from_folder(folder: Location) -> BackboneSource:
     """Returns the backbone in a timm folder, identified by its weights and its config."""
     spec, file, licence = read_timm_folder(folder)
     content = file.read_bytes()
-    weights = timm_weights(spec, read_tensors(content, file), file)
-    identity = fingerprint([checksum(content), asdict(spec)])
+    weights = backbone_weights(read_tensors(content, file), file, spec, only=True)
+    # The rest of the spec is in the settings of each run that follows it.
+    described = {k: v for k, v in asdict(spec).items() if k not in ("interpolation", "crop_mode")}
+    identity = fingerprint([checksum(content), described])
     return BackboneSource("folder", str(folder), identity, spec, lambda: weights, licence=licence)
 
 
@@ -178,7 +212,7 @@ def _from_timm(name: str) -> BackboneSource:
         file = _download(
             config.hf_hub_id, config.hf_hub_filename or _HUB_FILE, "the name", "folder"
         )
-        return timm_weights(spec, read_tensors(file.read_bytes(), file), file)
+        return backbone_weights(read_tensors(file.read_bytes(), file), file, spec, only=True)
 
     return BackboneSource("timm", label, label, spec, load, licence=config.license)
 
@@ -189,9 +223,16 @@ def _imagenet(model: ModelConfig) -> BackboneSource:
     repository = model.imagenet_weights or f"timm/{model.backbone}.{recipe}"
 
     def load() -> BackboneWeights:
-        return _read_file(_download(repository, _HUB_FILE, "model.imagenet_weights", "file"))
+        weights = _read_file(_download(repository, _HUB_FILE, "model.imagenet_weights", "file"))
+        return replace(weights, spec=as_published(weights.spec))
 
-    spec = load().spec if model.imagenet_weights else BackboneSpec(model.backbone)
+    def as_published(spec: BackboneSpec) -> BackboneSpec:
+        with suppress(UsageError):  # not one of timm's repositories
+            config = timm_config(repository.removeprefix("timm/"))
+            return timm_spec(spec.architecture, config.to_dict(), {})
+        return spec
+
+    spec = load().spec if model.imagenet_weights else as_published(BackboneSpec(model.backbone))
     label = f"imagenet ({repository})"
     return BackboneSource("imagenet", label, label, spec, load)
 
@@ -214,5 +255,5 @@ def _random_weights(model: ModelConfig, seed: int) -> BackboneWeights:
     """Returns the weights that pretraining with this seed starts from."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed_for("weights", seed))
-        fresh = build_backbone(declared_spec(model), model.zero_init_residual)
+        fresh = build_backbone(untrained_spec(model), model.zero_init_residual)
     return BackboneWeights(fresh.spec, fresh.state_dict())

@@ -105,7 +105,9 @@ def timm_spec(
         mean=tuple(map(float, config["mean"])),
         std=tuple(map(float, config["std"])),
         image_size=size if isinstance(size, int) else min(size),
-        crop=min(1.0, config.get("crop_pct") or 1.0),
+        crop=config.get("crop_pct") or 1.0,
+        interpolation=config["interpolation"],
+        crop_mode=config["crop_mode"],
     )
 
 

@@ -7,8 +7,8 @@ from pipeline.config import ModelConfig
 from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.data.tokenizer import Tokenizer
 from pipeline.errors import UsageError
-from pipeline.model.backbone import Backbone, BackboneSpec
-from pipeline.model.backbone_sources import finished_backbone
+from pipeline.model.backbone import Backbone
+from pipeline.model.backbone_sources import finished_backbone, validated_preprocessing
 from pipeline.model.formats.native import load_model
 from pipeline.model.objectives.base import Objective
 from pipeline.recipes.keys import IMPORT, PRETRAIN
@@ -62,10 +62,3 @@ def require_run_model(run: Run, to: str = "read or write text") -> None:
             "again with --tokenizer FILE and another --name."
         )
     run.finished(run.model, run.tokenizer)
-
-
-def validated_preprocessing(run: Run, spec: BackboneSpec) -> Preprocessing:
-    """Returns the steps that a finished run validated its head with. `spec` is its backbone's."""
-    record, _ = run.finished()
-    steps = spec.preprocessing.with_settings(record.config.data)
-    return steps.with_range(record.about.get("value_range"))

@@ -18,6 +18,7 @@ from pipeline.model.backbone_settings import (
     configured_preprocessing,
     declared_spec,
     require_image_size,
+    untrained_spec,
     with_backbone,
 )
 from pipeline.model.objectives import objective_class
@@ -91,7 +92,7 @@ def find_inputs(config: Config, storage: Location, hasher: Hasher) -> tuple[Inpu
     probe, config = _find_probe(config, hasher)
     warm_start, config = find_warm_start(config, storage)
     if not warm_start:
-        config = with_backbone(config, declared_spec(config.model))
+        config = with_backbone(config, untrained_spec(config.model))
     _require_preprocessing(config)
     config = _without_idle_settings(_with_checked_options(config))
     tokenizer, config = _find_tokenizer(config, warm_start)

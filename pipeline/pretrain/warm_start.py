@@ -11,7 +11,7 @@ from pipeline.config import Config, ModelConfig
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.secrets import redact
 from pipeline.io.serialization import fingerprint
-from pipeline.io.storage import Location
+from pipeline.io.storage import Location, is_plain_name
 from pipeline.model.backbone_settings import (
     takes_size,
     with_backbone,
@@ -58,7 +58,7 @@ class WarmStart:
             return StartingWeights(self.run)
         return StartingWeights(
             self.run,
-            _checkpoint_to_continue(self.run, self.last_step),
+            _checkpoint_to_continue(self.run, self.source, self.last_step),
             self.teacher.load().tensors if self.teacher else None,
             self.source,
         )
@@ -179,7 +179,7 @@ def _continue(name: str, config: Config, storage: Location) -> tuple[WarmStart, 
     record, result = run.finished(tasks=[PRETRAIN], to="serve as init.continue_run")
     _require_whole_model(name, run, "init.continue_run")
     source = find_backbone(name, storage, config)
-    config = _fit_config(_after_earlier_steps(config, run, record, result["step"]), source, run)
+    config = _fit_config(_after_earlier_steps(config, run, storage, result["step"]), source, run)
     _warn_of_other_settings(config, run, record)
     needs_teacher = config.model.distill or config.adapt.align
     teacher = _find_teacher(config, source, storage) if needs_teacher else None
@@ -187,11 +187,12 @@ def _continue(name: str, config: Config, storage: Location) -> tuple[WarmStart, 
     return WarmStart(replace(source, identity=identity), run, result["step"], teacher), config
 
 
-def _after_earlier_steps(config: Config, run: Run, record: RunRecord, step: int) -> Config:
+def _after_earlier_steps(config: Config, run: Run, storage: Location, step: int) -> Config:
     """Returns the config with the steps before this run, and with the earlier run's start.
 
     That start is needed only as the teacher of `model.distill`.
     """
+    record, _ = run.finished()
     before, init = record.config, config.init
     if not (config.data.dataset or config.datasets.captions or record.about["generated"]):
         raise UsageError(
@@ -201,9 +202,23 @@ def _after_earlier_steps(config: Config, run: Run, record: RunRecord, step: int)
     images = (before.optim.earlier_steps + step) * before.train.batch_size
     batch = (before if "train.batch_size" in config.auto else config).train.batch_size
     if not (init.run or init.backbone):
-        init = replace(init, run=before.init.run, backbone=before.init.backbone)
+        start = before.init
+        init = replace(
+            init,
+            run=_name_here(start.run, run, storage),
+            backbone=_name_here(start.backbone, run, storage),
+        )
     optim = replace(config.optim, earlier_steps=math.ceil(images / batch))
     return replace(config, init=init, optim=optim)
+
+
+def _name_here(name: str | None, run: Run, storage: Location) -> str | None:
+    """Returns what a name in the run's settings is called in `storage`, which may be another."""
+    if name and is_plain_name(name) and run.storage.real_path != storage.real_path:
+        there = Run(run.storage, name)
+        if there.record() or Run(storage, name).record():
+            return str(there.location)
+    return name
 
 
 def _warn_of_other_settings(config: Config, run: Run, record: RunRecord) -> None:
@@ -244,7 +259,7 @@ def _find_teacher(
     return teacher
 
 
-def _checkpoint_to_continue(run: Run, step: int) -> int | None:
+def _checkpoint_to_continue(run: Run, source: BackboneSource, step: int) -> int | None:
     """Returns the run's last step if only its checkpoint has those weights, and else None.
 
     Raises UsageError if that checkpoint has been deleted.
@@ -252,7 +267,8 @@ def _checkpoint_to_continue(run: Run, step: int) -> int | None:
     if (best := run.early_model_step()) is None:
         return None
     if step not in Checkpoints(run.checkpoints).steps():
-        name, seed = run.name, run.finished()[0].config.train.seed
+        name = run.name if source.kind == "run" else run.location
+        seed = run.finished()[0].config.train.seed
         raise UsageError(
             f'The weights of step {step} of "{name}" are gone. Its checkpoint has been '
             f"deleted, and its model is of step {best}, where the probe was best. To start "

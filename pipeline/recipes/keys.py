@@ -22,7 +22,7 @@ LENGTHS = ("train.steps", "train.epochs", "train.total_images")
 OPEN_SECTIONS = ("model.options.", "model.backbone_args.")
 """Sections whose keys are the user's to name."""
 
-FROM_BACKBONE = ("data.image_size", "data.eval_crop")
+FROM_BACKBONE = CROP_KEYS
 """Keys that may be `auto`, for the backbone's own value."""
 FROM_DATASET = ("train.steps", "train.batch_size", "train.device_batch_size")
 """Keys that may be `auto`, in pretraining and in the tasks on the user's own data. They are chosen

@@ -6,7 +6,8 @@
 # L 1, H 1024, 500,000 steps of 256 images, SGD inside Lookahead.
 # The paper reports 88.3 VOC07 mAP and 53.2 ImageNet top-1 for that model.
 
-data: {image_size: auto} # 224 for a torchvision ResNet
+# Those of the starting weights. For a new ResNet: 224 px, the whole short side, bilinear.
+data: {image_size: auto, eval_crop: auto, crop_mode: auto, interpolation: auto}
 train: {compile: auto, cuda_graphs: auto} # docs/compilation.md
 cluster: {stage_workers: 8}
 study: {baselines: [random, imagenet]}

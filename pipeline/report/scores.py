@@ -13,6 +13,7 @@ from pipeline.recipes.keys import DEFAULTS, Settings
 from pipeline.report.document import Cell
 from pipeline.report.paper import comparability_caveats
 from pipeline.report.runs import ReportedRun, Runs, finite_number, group_runs, scored_tasks
+from pipeline.task_table import RESIZE_KEYS
 
 _METRIC_TITLES = {
     "top1": "top-1",
@@ -69,9 +70,10 @@ def compare(candidates: Sequence[Runs], *ignored: str) -> Iterator[Comparison]:
 
     def protocol(run: ReportedRun) -> Settings:
         # The `model.` settings describe the backbone, except those on how the task trains it.
+        # So does the way that it resizes images.
         return {
             key: value
-            for key, value in run.settings_without(*ignored).items()
+            for key, value in run.settings_without(*ignored, *RESIZE_KEYS).items()
             if not key.startswith("model.") or key.startswith("model.freeze")
         }
 

@@ -20,7 +20,9 @@ Stored = dict[str, Any]
 _KEYS_AFTER_0_2 = (
     "adapt.",
     "labels.",
+    "data.crop_mode",
     "data.exclude_val_of",
+    "data.interpolation",
     "optim.layer_decay",
     "optim.conv_lr_scale",
 )
@@ -87,9 +89,12 @@ def _recipe(stored: Stored) -> Stored:
     later keys, so they must not come from the recipe that it extends.
     """
     settings = flatten(stored)
-    later = {key: value for key, value in DEFAULTS.items() if key.startswith(_KEYS_AFTER_0_2)}
-    is_of_a_run = all(key in settings or key in later for key in settings_of(Config(), PRETRAIN))
-    return later | settings if is_of_a_run else settings
+    for task in (PRETRAIN, *TRANSFER_TASKS):
+        prefix, read = "" if task == PRETRAIN else f"transfer.{task}.", settings_of(Config(), task)
+        later = {prefix + key: DEFAULTS[key] for key in read if key.startswith(_KEYS_AFTER_0_2)}
+        if all(prefix + key in settings or prefix + key in later for key in read):
+            return later | settings
+    return settings
 
 
 def _manifest(stored: Stored) -> Stored:

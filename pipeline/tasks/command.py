@@ -1,6 +1,5 @@
 """`virtex transfer`: scores a backbone on one task."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +14,7 @@ from pipeline.data.scenes import is_generated
 from pipeline.errors import UsageError
 from pipeline.io.spreadsheets import csv_text
 from pipeline.io.storage import Location, require_writable
+from pipeline.model.backbone import BackboneSpec
 from pipeline.model.backbone_settings import (
     require_image_size,
     trained_spec,
@@ -35,13 +35,11 @@ from pipeline.runs.locate import locate_plan
 from pipeline.runs.run import Result, Run
 from pipeline.runtime.compute import Compute, Placement, PreparedRun
 from pipeline.runtime.execution import execute_run
-from pipeline.task_table import TRANSFER_TASKS
+from pipeline.task_table import TRANSFER_TASKS, TaskEntry
 from pipeline.tasks.base import PreparedTask, RunContext, TransferTask, open_task
 from pipeline.tasks.overlap import overlap_with_pretraining
 from pipeline.train.task import Outcome
 from pipeline.train.world import World
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ def plan_transfer(
             f"is a {backbone.architecture}. Use another backbone, or the task detect."
         )
     hub = config.model.imagenet_weights if backbone.kind == "imagenet" else None
-    config = with_backbone(config, backbone.spec)
+    config = with_backbone(config, _spec_to_follow(entry, config, backbone.spec))
     config = replace(config, model=replace(config.model, imagenet_weights=hub))
     if "data.image_size".startswith(entry.keys):  # the paper's detection tasks have their own sizes
         require_image_size(backbone.spec, config.data.image_size, "data.image_size")
@@ -95,6 +93,20 @@ def plan_transfer(
     return TransferPlan(experiment, backbone, data)
 
 
+def _spec_to_follow(entry: TaskEntry, config: Config, spec: BackboneSpec) -> BackboneSpec:
+    """Returns the spec whose preprocessing replaces `auto` in a task's settings.
+
+    The paper's tasks resize as in the paper, unless the recipe leaves their crop to the backbone.
+    Detectors always resize in their own way.
+    """
+    if "data.eval_crop".startswith(entry.keys) and (
+        entry.own_data or "data.eval_crop" in config.auto
+    ):
+        return spec
+    paper = BackboneSpec(spec.architecture, spec.arguments, spec.mean, spec.std)
+    return replace(paper, image_size=spec.image_size) if spec.is_timm else paper
+
+
 def run_transfer(
     plan: TransferPlan, run: Run, compute: Compute, about: Mapping[str, Any] | None = None
 ) -> Result:
@@ -102,8 +114,6 @@ def run_transfer(
     config, data, backbone = plan.experiment.config, plan.data, plan.backbone
 
     def prepare(placement: Placement) -> PreparedRun:
-        if TRANSFER_TASKS[data.name].own_data:
-            _warn_of_unfit_settings(plan)
         steps = backbone.preprocessing().with_settings(config.data)
         steps = steps.fitted_to_spans(data.images.survey.spans, data.root)
         unscored = len(data.images.val) - data.summary.eval_images  # copies that it leaves out
@@ -125,19 +135,6 @@ def run_transfer(
         return PreparedRun(ready.steps, facts, work)
 
     return execute_run(plan.experiment, run, compute, prepare, data.root)
-
-
-def _warn_of_unfit_settings(plan: TransferPlan) -> None:
-    """Warns if the user's own task gets a size that a run did not use."""
-    size, backbone = plan.experiment.config.data.image_size, plan.backbone
-    if backbone.run and (record := backbone.run.record()) and size == backbone.spec.image_size:
-        trained = record.settings.get("data.image_size", size)
-        if trained != size and "data.eval_crop" in TRANSFER_TASKS[plan.data.name].keys:
-            log.warning(
-                "%s declares %d px, as all of torchvision's ResNets do, and was trained at %d px. "
-                "To use that size, add data.image_size=%d.",
-                *(backbone.label, size, trained, trained),
-            )
 
 
 def _loader_for_workers(backbone: BackboneSource) -> Callable[[], BackboneWeights]:

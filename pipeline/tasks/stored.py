@@ -14,10 +14,9 @@ from pipeline.inference.predictor import ClassifierPredictor
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
 from pipeline.model.backbone_settings import build_backbone
-from pipeline.model.backbone_sources import run_backbone
+from pipeline.model.backbone_sources import run_backbone, validated_preprocessing
 from pipeline.model.classifier import Classifier, HeadSpec
 from pipeline.model.formats.native import read_classifier, save_classifier
-from pipeline.model.trained import validated_preprocessing
 from pipeline.runs.run import Run, RunRecord
 from pipeline.task_table import CLASSIFIER_TASKS
 from pipeline.train.checkpoints import Checkpoints

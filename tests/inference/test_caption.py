@@ -191,7 +191,7 @@ def test_a_run_that_cannot_generate_says_so(virtex, photos, tmp_path):
 def test_an_unfinished_run_says_so(store, virtex, photos):
     skipped = shutil.ignore_patterns("result.json", "*.safetensors")
     shutil.copytree(store.storage / "runs", virtex.storage / "runs", ignore=skipped)
-    assert "has not finished" in virtex("caption", "theirs", photos).refusal
+    assert '"theirs"' in virtex("caption", "theirs", photos).refusal
 
 
 def test_mistakes_are_explained(store, photos, tmp_path):

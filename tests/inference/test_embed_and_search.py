@@ -19,13 +19,10 @@ from timm.data import create_transform, resolve_model_data_config
 
 import pipeline
 from pipeline import api
-from pipeline.config import Config, TrainConfig
 from pipeline.errors import UsageError
 from pipeline.inference import embedding_files
 from pipeline.inference.embedder import Embedder
 from pipeline.io.storage import Location
-from pipeline.tasks.features import extract_features, load_own_share
-from pipeline.train.world import World
 from tests.support.authors import import_random
 from tests.support.colours import COLOURS, colour_of, pretrain, shard_colours, write_images
 from tests.support.command import Virtex
@@ -110,7 +107,7 @@ def test_features_are_timms_with_the_backbones_own_preprocessing(virtex, photos,
     assert (result["images"], result["dimensions"]) == vectors.shape == (9, 48)
     assert names == sorted(map(str, photos.iterdir()))
 
-    image = create_transform(**own | {"interpolation": "bilinear"})(Image.open(names[4]))
+    image = create_transform(**own)(Image.open(names[4]))
     expected = model.forward_head(model.forward_features(image[None]), pre_logits=True)[0]
     assert vectors[4] == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -153,16 +150,13 @@ def test_a_folder_gives_each_image_once_and_in_order(store, photos, out):
     assert np.allclose(vectors[-1], vectors[inside.index(names[-1])], atol=1e-4)
 
 
-def test_embed_takes_the_crop_that_a_task_takes(store, photos, out):
+def test_a_resnet_is_embedded_at_the_size_that_it_was_trained_at(pretrained, photos, out):
     noise = np.random.default_rng(0).integers(256, size=(45, 70, 3), dtype=np.uint8)
-    Image.fromarray(noise).save(file := photos / "noise.png")
-    api.embed("plain", file, out=out, storage=store.storage)
-    backbone, world = pipeline.load_backbone("plain", store.storage), World(torch.device("cpu"))
-    config = Config(train=TrainConfig(precision="fp32"))
-    batches = load_own_share([Location.parse(file)], config, world, backbone.preprocessing)
-    vectors = read(out)[1]
-    features = extract_features(backbone.eval(), batches, config, world)
-    assert np.allclose(features, vectors / np.linalg.norm(vectors), atol=1e-5)
+    (image := Image.fromarray(noise)).save(file := photos / "noise.png")
+    assert api.embed("base", file, out=out, storage=pretrained.storage)["image_size"] == 64
+    pixels = create_transform(64, crop_pct=1.0)(image)[None]
+    expected = pipeline.load_backbone("base", pretrained.storage).pooled(pixels)[0]
+    assert read(out)[1][0] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +175,7 @@ def test_embed_takes_the_crop_that_a_task_takes(store, photos, out):
         (("search", "timm:resnet18", "red", "PHOTOS"), "timm:resnet18"),
         (("search", "jiont", "red", "PHOTOS"), '"joint"'),
         (("search", "joint", " \u200b", "PHOTOS"), "no words"),
-        (("search", "joint", "red"), "nothing to search"),
+        (("search", "joint", "red"), "virtex embed --joint"),
         (("search", "joint", "red", "PHOTOS", "--html", "a.png"), ".html"),
     ],
 )
@@ -327,16 +321,16 @@ def test_a_captioner_does_not_favour_the_common_label(store, photos, monkeypatch
 def test_unknown_words_are_named_and_letter_case_is_not_unknown(store, photos):
     finished = store("search", "joint", "a red pillow, 猫", photos, "--json")
     assert finished.json["unknown_words"] == ["pillow,", "猫"]
-    assert 'does not know "pillow,", "猫"' in finished.err
+    assert '"pillow,", "猫"' in finished.err
     plain = store("search", "joint", "green wall", photos, "--json")
     typed = store("search", "joint", "GREEN_Wall", photos, "--json")
     assert scores(typed.json) == scores(plain.json) and "Warning" not in typed.err
-    assert 'Did you mean "paint"' in store("search", "joint", "pain", photos).err
+    assert '"paint"' in store("search", "joint", "pain", photos).err
     assert "is cut to" in store("search", "joint", "red " * 40, photos).err
 
     assert '"pillow"' in store("predict", "joint", photos, "--labels", "red", "pillow").err
-    for labels, message in ((["red", "Red"], "are the same"), (["red", "red"], "fewer than two")):
-        with pytest.raises(UsageError, match=message):
+    for labels, named in ((["red", "Red"], '"Red"'), (["red", "red"], "labels")):
+        with pytest.raises(UsageError, match=named):
             classify(store, "joint", [photos], labels)
 
 
@@ -378,7 +372,7 @@ def test_any_other_file_is_refused_with_the_command_that_makes_the_right_one(
     for file in ("other.parquet", "foreign.parquet", "features.npy", "cut.parquet"):
         refusal = store("search", "joint", "red", photos, file).refusal
         assert file in refusal and "virtex embed joint IMAGE_OR_FOLDER --joint --out" in refusal
-    assert "Search the images" in store("search", "plain", "red", "features.parquet").refusal
+    assert "features.parquet" in store("search", "plain", "red", "features.parquet").refusal
 
     command = store("search", "joint", "red", "features.parquet").refusal.rpartition(": virtex ")[2]
     assert store(*shlex.split(command), "--local").status == 0

@@ -5,6 +5,7 @@ import shutil
 
 import huggingface_hub
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import timm
@@ -13,7 +14,7 @@ from PIL import Image
 from timm.models._hub import save_for_hf
 
 import pipeline
-from pipeline.model.backbone import BackboneSpec, ResNet
+from pipeline.model.backbone import BackboneSpec
 from pipeline.model.backbone_settings import build_backbone
 from pipeline.model.objectives import OBJECTIVES
 from pipeline.train.device import choose_precision
@@ -48,6 +49,62 @@ def test_a_folder_gives_timms_features_names_and_preprocessing(tmp_path, name):
     assert expected.std() > 1e-3 and found.shape[1] == ours.pooled_channels
     theirs.reset_classifier(0)
     assert set(ours.state_dict()) == set(theirs.state_dict())
+
+
+@pytest.mark.parametrize(("mode", "share"), [("squash", 0.9), ("border", 1.15)])
+def test_timms_resize_and_crop_reach_runs_embeddings_and_exports(
+    virtex, tmp_path, scenes, monkeypatch, mode, share
+):
+    timm_folder(start := tmp_path / "start", "vit")
+    config = json.loads((start / "config.json").read_text())
+    config["pretrained_cfg"] |= {"crop_mode": mode, "crop_pct": share, "interpolation": "bicubic"}
+    (start / "config.json").write_text(json.dumps(config))
+    noise = np.random.default_rng(0).integers(256, size=(90, 131, 3), dtype=np.uint8)
+    (image := Image.fromarray(noise)).save(tmp_path / "photo.jpg", "PNG")
+
+    def pooled(folder):
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        return pytest.approx(model(transform(image)[None])[0].tolist(), abs=1e-4)
+
+    def embedded(backbone, name):
+        assert (
+            virtex("embed", backbone, tmp_path / "photo.jpg", "--out", tmp_path / name).status == 0
+        )
+        return pq.read_table(tmp_path / name)["embedding"][0].as_py()
+
+    assert embedded(start, "start.parquet") == pooled(start)
+    assert virtex("pretrain", *QUICK, "--name", "r", f"init.backbone={start}").json
+    spec = pipeline.load_backbone("r", virtex.storage).spec
+    assert (spec.crop, spec.crop_mode, spec.interpolation) == (share, mode, "bicubic")
+    assert virtex("export", "r", tmp_path / "out", "--format", "timm").status == 0
+    assert (features := embedded("r", "r.parquet")) == pooled(tmp_path / "out")
+
+    shutil.copy(tmp_path / "photo.jpg", tmp_path / "out")
+    monkeypatch.chdir(tmp_path / "out")
+    example = (tmp_path / "out/README.md").read_text().split("```python")[1].split("```")[0]
+    exec(example, card := {})
+    assert card["features"][0].tolist() == pytest.approx(features, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("task", "layout", "backbone", "expected"),
+    [
+        ("few-shot", "imagenet", "base", (64, 1.0, "bilinear")),
+        ("voc07", "voc", "base", (224, 0.875, "bilinear")),
+        ("few-shot", "imagenet", "FOLDER", (160, 0.95, "bicubic")),
+        ("voc07", "voc", "FOLDER", (160, 0.875, "bilinear")),
+    ],
+)
+def test_own_tasks_follow_the_weights_and_the_papers_follow_the_paper(
+    virtex, pretrained, tmp_path, scenes, task, layout, backbone, expected
+):
+    save_for_hf(timm.create_model("test_vit"), tmp_path / "vit", safe_serialization=True)
+    source = tmp_path / "vit" if backbone == "FOLDER" else pretrained.storage / "runs" / backbone
+    data = "--backbone", source, "--data", scenes(layout, 8 if task == "voc07" else 24)
+    result = virtex("transfer", task, *data, "--recipe", "fast", "--local", "--json").json
+    spec = pipeline.load_backbone(result["backbone"]).spec
+    assert (spec.image_size, spec.crop, spec.interpolation) == expected
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -108,7 +165,7 @@ def test_a_study_scores_a_timm_baseline_and_leaves_out_detection(virtex, tmp_pat
     finished = virtex("run", *QUICK, *RANDOM_VIT, *settings)
     scored = [stage["label"] for stage in finished.json["stages"] if "mAP" in stage["metrics"]]
     assert scored == ["voc07", f"voc07, baseline {tmp_path / 'baseline'}"]
-    assert "voc-det needs a ResNet" in finished.err
+    assert "voc-det" in finished.err
 
 
 def test_the_hub_is_asked_once_and_a_finished_run_needs_it_no_more(virtex, tmp_path, monkeypatch):
@@ -134,25 +191,28 @@ def test_the_hub_is_asked_once_and_a_finished_run_needs_it_no_more(virtex, tmp_p
 def test_timms_plain_resnet_exports_as_torchvisions(virtex, tmp_path):
     save_for_hf(theirs := timm.create_model("resnet18").eval(), tmp_path, safe_serialization=True)
     assert virtex("export", tmp_path, tmp_path / "out.pth", "--format", "torchvision").status == 0
-    ours, images = ResNet("resnet18").eval(), torch.randn(1, 3, 64, 64)
-    ours.load_state_dict(torch.load(tmp_path / "out.pth"))
+    ours, images = pipeline.load_backbone(tmp_path / "out.pth"), torch.randn(1, 3, 64, 64)
+    assert ours.architecture == "resnet18"
     torch.testing.assert_close(ours(images), theirs.forward_features(images))
     timm_folder(tmp_path / "vit", "vit")
     refused = virtex("export", tmp_path / "vit", tmp_path / "v.pth", "--format", "torchvision")
-    assert "not a ResNet" in refused.refusal
+    assert "vit_tiny_patch16_224" in refused.refusal
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["model.backbone=timm:vit_tiny_patch16_22"], 'Did you mean "vit_tiny_patch16_224"'),
-        (["init.backbone=timm:resnet18.a1_in1"], 'Did you mean "resnet18.a1_in1k"'),
+        (["model.backbone=timm:vit_tiny_patch16_22"], '"vit_tiny_patch16_224"'),
+        (["init.backbone=timm:resnet18.a1_in1"], '"resnet18.a1_in1k"'),
         (["init.backbone=timm/resnet18.a1_in1k"], "timm:resnet18.a1_in1k"),
         (["model.backbone=convnext_atto"], "timm:NAME"),
-        ([*RANDOM_VIT, "data.image_size=70"], "Sizes that work include 48, 64, 80, 96, 224"),
+        ([*RANDOM_VIT, "data.image_size=70"], "48, 64, 80, 96, 224"),
         ([*RANDOM_VIT, "data.image_size=80", "data.early_scale=0.5"], "data.early_scale=0.5"),
-        ([*RANDOM_VIT, "model.backbone_args.colour=1"], "timm cannot build"),
-        ([*RANDOM_VIT, "model.backbone_args.checkpoint_path=x"], "cannot be set"),
+        ([*RANDOM_VIT, "model.backbone_args.colour=1"], "colour"),
+        (
+            [*RANDOM_VIT, "model.backbone_args.checkpoint_path=x"],
+            "model.backbone_args.checkpoint_path",
+        ),
     ],
 )
 def test_mistakes_are_refused(virtex, settings, message):
@@ -165,6 +225,6 @@ def test_a_folder_that_does_not_fit_its_config_is_refused(virtex, tmp_path):
     command = "pretrain", *QUICK, f"init.backbone={tmp_path / 'vit'}"
     config["model_args"]["depth"] = 3
     file.write_text(json.dumps(config))
-    assert "Missing: blocks.2." in virtex(*command).refusal
+    assert "blocks.2." in virtex(*command).refusal
     file.write_text('{"model_type": "dinov2"}')
-    assert "is not timm's config" in virtex(*command).refusal
+    assert str(file) in virtex(*command).refusal

@@ -13,6 +13,7 @@ from pipeline.pretrain.probes import CaptionProbe
 from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.optimizer import lr_multiplier
 from pipeline.train.step import TrainStep
+from tests.support.command import Virtex
 from tests.support.runs import folder
 from tests.support.timm_models import timm_folder
 
@@ -131,6 +132,18 @@ def test_adapt_keeps_its_teacher_and_has_to_beat_what_it_returned(
     assert_equal(scored[0], taught)
     assert any(not torch.equal(steps[0][0][f"backbone.{k}"], v) for k, v in taught.items())
     assert longer.backbone.read_bytes() == base.backbone.read_bytes()
+
+
+def test_a_run_of_another_storage_goes_on_with_its_own_start(virtex, tmp_path):
+    there = Virtex(tmp_path / "there")
+    for each in (virtex, there):
+        assert each(*SMOKE, "--name", "start", "train.steps=1").json
+    assert there(*SMOKE, "--name", "r", "train.steps=1", "init.backbone=start").json
+    earlier = f"init.continue_run={folder(there, 'r').location}"
+    result = virtex(*SMOKE, "--name", "more", "train.steps=1", earlier, "model.distill=1").json
+    assert "backbone_run" not in result
+    settings = folder(virtex, "more").record().settings
+    assert settings["init.backbone"] == str(folder(there, "start").location)
 
 
 def test_an_unfinished_run_is_finished_first_and_a_transfer_run_starts_again(virtex, scenes):

@@ -1,5 +1,6 @@
 """What each past release stored opens whole, and gives the answers that the release gave."""
 
+import json
 import math
 import shlex
 import shutil
@@ -54,6 +55,8 @@ def test_runs_give_the_same_status_features_and_answers_and_stay_unchanged(relea
     for name, expected in release.features.items():
         backbone = pipeline.load_backbone(name, "store")
         assert_close(backbone.pooled(pixels)[0, :8].tolist(), expected, 1e-4)
+        settings = json.loads((release.run(name) / "run.json").read_text())["settings"]
+        assert backbone.spec.image_size == settings.get("data.image_size", 224)
     for name, (command, *_) in release.commands.items():  # the crop lay up to a pixel away
         if command in ("caption", "predict"):
             assert_close(release.repeat(name).json, release.results[name], 0.02)

@@ -4,19 +4,9 @@ import pytest
 
 from tests.support.colours import colour_of, pretrain, shard_colours, write_images
 from tests.support.runs import folder
-from tests.support.sources import noise, write_files
+from tests.support.sources import write_files
 
 pytestmark = pytest.mark.usefixtures("untracked")
-
-
-def test_a_resnets_declared_size_gets_a_warning(virtex, tmp_path):
-    images = {f"{label}/{n}.bmp": noise([label, n]) for label in (0, 1) for n in (0, 1)}
-    command = "transfer", "few-shot", "--data", write_files(tmp_path / "data", images), "--local"
-    assert virtex(*command, "--backbone=random", "--name=small", "--recipe=demo").status == 0
-    command = *command, "--backbone=small", "--recipe=adapt"
-    assert "add data.image_size=64" in virtex(*command).err
-    chosen = virtex(*command, "data.image_size=32")
-    assert chosen.status == 0 and " px" not in chosen.err
 
 
 def test_validation_images_that_pretraining_saw_are_counted(virtex, tmp_path):

@@ -49,10 +49,10 @@ class Augmentation:
     flipped: bool
     jitter: np.ndarray | None
 
-    def view(self, crop: np.ndarray, size: int) -> View:
+    def view(self, crop: np.ndarray, data: DataConfig) -> View:
         """Returns the view, given the pixels in `box`."""
         pixels = torch.from_numpy(crop).flip(1).numpy() if self.flipped else crop
-        return View(_resize(pixels, size), self.flipped, self.jitter)
+        return View(_resize(pixels, data.image_size, data.interpolation), self.flipped, self.jitter)
 
 
 def draw_augmentation(
@@ -69,7 +69,7 @@ def draw_augmentation(
 def random_view(image: Image.Image, data: DataConfig, random: np.random.Generator) -> View:
     """Returns a training view: a random resized crop, a random flip and jitter parameters."""
     drawn = draw_augmentation(image.width, image.height, data, random)
-    return drawn.view(np.array(image.crop(drawn.box)), data.image_size)
+    return drawn.view(np.array(image.crop(drawn.box)), data)
 
 
 def random_box(width: int, height: int, min_area: float, random: np.random.Generator) -> Box:
@@ -88,13 +88,16 @@ def random_box(width: int, height: int, min_area: float, random: np.random.Gener
     return left, top, left + across, top + down
 
 
-def _resize(pixels: np.ndarray, size: int) -> np.ndarray:
+def _resize(pixels: np.ndarray, size: int, interpolation: str) -> np.ndarray:
     """Resizes uint8 pixels of shape (height, width, 3) to a square array.
 
-    The result matches Pillow's bilinear filter to within one grey level, but is vectorised.
+    torch's two filters match Pillow's to within two grey levels, and are vectorised.
     """
+    if interpolation not in ("bilinear", "bicubic"):
+        resample = Image.Resampling[interpolation.upper()]
+        return np.asarray(Image.fromarray(pixels).resize((size, size), resample))
     planes = torch.from_numpy(pixels.ravel().reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
-    resized = F.interpolate(planes, (size, size), mode="bilinear", antialias=True)
+    resized = F.interpolate(planes, (size, size), mode=interpolation, antialias=True)
     return resized.numpy()[0].transpose(1, 2, 0)
 
 

@@ -21,6 +21,7 @@ from pipeline.data.images.value_range import (
     ValueRange,
     format_range,
     is_flattened,
+    own_range,
     value_span,
 )
 from pipeline.errors import UsageError
@@ -74,8 +75,8 @@ def decode(
 ) -> Image.Image:
     """Decodes an image file's bytes to 8-bit RGB, or raises BadImageError.
 
-    `value_range` is for an image of more than 8 bits that declares none. Without it, the range of
-    the image's number type is used. `upright` applies the EXIF orientation. Boxes refer to the
+    `value_range` is for an image of more than 8 bits that declares none. Without it, the range
+    comes from the image's values. `upright` applies the EXIF orientation. Boxes refer to the
     stored pixels, so detection passes `upright=False`.
     """
     file = _open(content)
@@ -171,7 +172,7 @@ def _to_rgb(
 ) -> Image.Image:
     """Converts loaded pixels to 8-bit RGB on a white background, and applies the orientation."""
     if isinstance(pixels, DeepImage):
-        value_range = pixels.declared or value_range or pixels.type_range
+        value_range = pixels.declared or value_range or own_range(pixels.samples)
         image = pixels.to_8_bits(value_range)
         darkest, brightest = image.convert("L").getextrema()
         if brightest - darkest < FEWEST_GREY_LEVELS:  # type: ignore[operator]

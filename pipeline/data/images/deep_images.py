@@ -38,11 +38,6 @@ class DeepImage:
     alpha: np.ndarray | None = None  # (height, width), uint8
     orientation: int = 1
 
-    @property
-    def type_range(self) -> ValueRange:
-        """The range of the samples' integer type, or 0 to 1 for floats."""
-        return _type_range(self.samples.dtype)
-
     def to_8_bits(self, value_range: ValueRange) -> Image.Image:
         """Maps the range linearly to 0..255. Values outside it are clipped, and NaN is black."""
         low, high = value_range

@@ -21,6 +21,10 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 MAX_RESIZED_PIXELS = 2**26
 """A very thin image would be larger than this if it were resized whole."""
+_TALLEST = 100
+"""Pillow resizes an image's width first, unless its height is more than this many widths."""
+_FILTER_RADIUS = 3
+"""That of Lanczos, the widest filter, in pixels of the smaller of the two images."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Preprocessing:
 
     image_size: int = 224
     crop: float = 1.0
-    """The share of the short side that the centre crop covers."""
+    """The share of the resized image's side that the centre crop covers: timm's `crop_pct`."""
     interpolation: str = "bilinear"
     """The name of a Pillow filter."""
     mean: tuple[float, ...] = IMAGENET_MEAN
@@ -37,12 +41,21 @@ class Preprocessing:
     value_range: ValueRange | None = None
     """Black and white in an image of more than 8 bits that declares no range of its own.
 
-    None: the range of the image's number type.
+    None: each such image is scaled by its own values.
     """
+    crop_mode: str = "center"
+    """What is resized to `image_size / crop`: the short side for `center`, both sides for `squash`,
+    or the long side for `border`, which then pads with the mean colour."""
 
     def with_settings(self, data: DataConfig) -> Self:
-        """Returns a copy with the size and crop of these settings, and their value range if set."""
-        sized = replace(self, image_size=data.image_size, crop=data.eval_crop)
+        """Returns a copy that resizes and crops by these settings, with their range if set."""
+        sized = replace(
+            self,
+            image_size=data.image_size,
+            crop=data.eval_crop,
+            interpolation=data.interpolation,
+            crop_mode=data.crop_mode,
+        )
         return sized.with_range(data.value_range)
 
     def with_range(self, values: Sequence[float] | None, setting: str = "data.value_range") -> Self:
@@ -84,16 +97,28 @@ class Preprocessing:
         As in torchvision and timm, the image is resized and then cropped to whole pixels.
         """
         size, resample = self.image_size, Image.Resampling[self.interpolation.upper()]
-        short_side = math.floor(size / self.crop)
-        width, height = (short_side * side // min(image.size) for side in image.size)
-        left, top = round((width - size) / 2), round((height - size) / 2)
-        right, bottom = left + size, top + size
-        if width * height <= MAX_RESIZED_PIXELS:
-            resized = image.resize((width, height), resample)
-            return np.asarray(resized.crop((left, top, right, bottom)))
-        across, down = image.width / width, image.height / height
-        box = left * across, top * down, right * across, bottom * down
-        return np.asarray(image.resize((size, size), resample, box))
+        width, height = self._resized_size(image.size)
+        left, top = _centred(width, size), _centred(height, size)
+        if width * height > MAX_RESIZED_PIXELS:
+            across, down = image.width / width, image.height / height
+            right, bottom = min(left + size, width), min(top + size, height)
+            box = max(0, left) * across, max(0, top) * down, right * across, bottom * down
+            return np.asarray(image.resize((size, size), resample, box))
+        if min(width, height) >= size and image.height <= _TALLEST * image.width:
+            return np.asarray(_resized_square(image, (width, height), left, top, size, resample))
+        fill = self.mean if self.crop_mode == "border" else (0, 0, 0)
+        padded = Image.new("RGB", (size, size), tuple(round(255 * each) for each in fill))
+        padded.paste(image.resize((width, height), resample), (-left, -top))
+        return np.asarray(padded)
+
+    def _resized_size(self, size: tuple[int, int]) -> list[int]:
+        """Returns the width and height that an image is resized to before it is cropped."""
+        target = math.floor(self.image_size / self.crop)
+        if self.crop_mode == "squash":
+            return [target, target]
+        if self.crop_mode == "border":
+            return [max(1, round(side / (max(size) / target))) for side in size]
+        return [target * side // min(size) for side in size]
 
     def pixels(self, image: bytes | Image.Image) -> np.ndarray:
         """Decodes an image and returns its centre crop, or raises BadImageError."""
@@ -104,6 +129,7 @@ class Preprocessing:
         return {
             "image_size": self.image_size,
             "crop": self.crop,
+            "crop_mode": self.crop_mode,
             "whole_pixels": True,
             "interpolation": self.interpolation,
             "mean": list(self.mean),
@@ -116,4 +142,31 @@ class Preprocessing:
         """Returns the steps that `to_json` has described."""
         mean, std = tuple(stored["mean"]), tuple(stored["std"])
         steps = cls(stored["image_size"], stored["crop"], stored["interpolation"], mean, std)
-        return steps.with_range(stored["value_range"])
+        return replace(steps, crop_mode=stored["crop_mode"]).with_range(stored["value_range"])
+
+
+def _centred(side: int, size: int) -> int:
+    """Returns where a central crop of `size` starts. It is negative if the side is shorter."""
+    return round((side - size) / 2) if side >= size else -((size - side) // 2)
+
+
+def _resized_square(
+    image: Image.Image,
+    resized: tuple[int, int],
+    left: int,
+    top: int,
+    size: int,
+    resample: Image.Resampling,
+) -> Image.Image:
+    """Returns exactly a square of the resized image, without computing much that lies outside it.
+
+    Pillow's own `box` is faster, but rounds its corners to 32 bits, which changes some pixels.
+    """
+    down = image.height / resized[1]
+    margin = _FILTER_RADIUS * max(1, down) + 1
+    first = max(0, int(top * down - margin))
+    last = min(image.height, int((top + size) * down + margin))
+    rows = image.crop((0, first, image.width, last)) if last - first < image.height else image
+    narrow = rows.resize((resized[0], rows.height), resample)
+    columns = narrow.crop((left, -first, left + size, image.height - first))
+    return columns.resize((size, resized[1]), resample).crop((0, top, size, top + size))

@@ -74,7 +74,7 @@ def _augment_group(group: Sequence[_Stored], data: DataConfig, seed: int) -> Ite
     ]
     for stored, jpeg, drawn, random in zip(group, jpegs, draws, randoms, strict=True):
         if jpeg and drawn and (crop := jpeg.crop(drawn.box)) is not None:
-            yield stored.file.with_image(drawn.view(crop, data.image_size)), random
+            yield stored.file.with_image(drawn.view(crop, data)), random
         else:
             yield _augment_whole_image(stored, data, seed)
 

@@ -1,7 +1,7 @@
 """The value range: the pixel values that become black and white in images of more than 8 bits.
 
 One range serves a whole dataset. Stretching each image by itself would erase the differences in
-brightness between them.
+brightness between them, so that is left for a run that has no range.
 """
 
 import logging
@@ -23,6 +23,7 @@ FEWEST_GREY_LEVELS = 20
 _SAMPLED_PIXELS = 2**16
 _OUTLIER_SHARE = 0.001
 _ROUNDING = 0.1
+_USUAL_TOPS = [2.0**bits - 1 for bits in (1, 8, 10, 12, 14, 16)]
 
 
 def parse_value_range(values: Sequence[float] | None, setting: str) -> ValueRange | None:
@@ -74,11 +75,22 @@ def estimate_range(spans: Sequence[ValueRange]) -> ValueRange | None:
     if low == high:
         low, high = min(low, 0), max(high, 1)
     slack = _ROUNDING * (high - low)
-    tops = (2.0**bits - 1 for bits in (1, 8, 10, 12, 14, 16))
     return (
         0.0 if 0 <= low <= slack else low,
-        next((top for top in tops if high <= top <= high + slack), high),
+        next((top for top in _USUAL_TOPS if high <= top <= high + slack), high),
     )
+
+
+def own_range(samples: np.ndarray) -> ValueRange:
+    """Returns a range from one image's values alone: the smallest usual bit depth that holds them.
+
+    If none does, or it would leave the image nearly blank, the range is the values' own.
+    """
+    span = value_span(samples) or (0.0, 1.0)
+    depth = 0.0, next((top for top in _USUAL_TOPS if span[1] <= top), span[1])
+    if span[0] >= 0 and not is_flattened(span, depth):
+        return depth
+    return estimate_range([span]) or depth
 
 
 def is_flattened(span: ValueRange, value_range: ValueRange) -> bool:

@@ -16,6 +16,7 @@ from pipeline.model.formats.external import (
     find_mismatches,
     format_mismatches,
     require_finite,
+    tensors_under,
 )
 from pipeline.model.objectives import objective_class
 from pipeline.model.objectives.base import Objective, Vocabulary
@@ -69,12 +70,14 @@ def from_authors(tensors: Tensors, file: Location, objective: str | None = None)
 
     `objective` is needed where two objectives have the same tensors.
     """
-    if not any(name.startswith(_BACKBONE) for name in tensors):
+    root = next((name.partition(_BACKBONE)[0] for name in tensors if _BACKBONE in name), None)
+    if root is None:
         raise UsageError(
             f'{file} has no tensor "{_BACKBONE}*", so it is not in the VirTex authors\' format. '
             "A torchvision or MoCo file needs no import: give the file itself as the backbone."
         )
-    backbone = backbone_weights(tensors, file)
+    tensors = tensors_under(root, tensors)
+    backbone = backbone_weights(tensors_under(_BACKBONE, tensors), file)
     head = {name: tensor for name, tensor in tensors.items() if not name.startswith(_BACKBONE)}
     architecture: Any = backbone.architecture
     config = ModelConfig(backbone=architecture, objective=_infer_objective(head, objective, file))

@@ -5,35 +5,45 @@ import functools
 import io
 import logging
 import re
-from collections.abc import Mapping
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from pipeline.config import Architecture
+from pipeline.config import TIMM, Architecture
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone, BackboneSpec, ResNet
 from pipeline.model.backbone_settings import build_backbone
 from pipeline.model.formats.native import read_metadata
+from pipeline.model.timm_backbone import TimmBackbone
 
 log = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
 
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
-
-# Where each kind of file keeps its ResNet, and what else it is known to hold.
-_LAYOUTS: dict[str, tuple[str, ...]] = {
-    "encoder_q.": ("encoder_k.", "queue"),  # MoCo v1 and v2
-    "base_encoder.": ("momentum_encoder.", "predictor."),  # MoCo v3
-    "visual.cnn.": ("textual.", "backward_textual."),  # the VirTex authors' checkpoints
-    "model/backbone.": ("model/", "optimizer/", "skipped_in_a_row"),  # our checkpoints
-    "": (),
+_DEEPEST_NESTING = 5
+_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+"""What torch.compile, FSDP and activation checkpointing put into names, at any depth."""
+_HEADS = re.compile(
+    r"(fc|classifier|\w*head\w*|projector|projection|predictor|prototypes|decoder\w*)\."
+    r"|(decoder_pos_embed|mask_token)$"
+)
+"""What trainers keep beside a backbone's own tensors."""
+_PREFERENCE = {
+    **dict.fromkeys(("ema", "swa", "average", "averaged"), 3),
+    "online": 2,  # BYOL evaluates this, and not its target
+    **dict.fromkeys(("teacher", "target"), 1),  # DINO, iBOT, I-JEPA
+    **dict.fromkeys(("momentum", "k", "key", "current", "optimizer"), -1),  # MoCo evaluates `q`
 }
+"""Which copy of a backbone its trainer evaluates, by the words in the copy's prefix."""
+_RESNETS = [BackboneSpec(name) for name in get_args(Architecture)]
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,8 @@ class BackboneWeights:
 
     spec: BackboneSpec
     tensors: Tensors
+    preferred_copy: str = ""
+    """Its prefix, if it is its file's averaged or teacher copy."""
 
     @property
     def architecture(self) -> str:
@@ -55,14 +67,19 @@ class BackboneWeights:
         return backbone
 
 
-def read_backbone(content: bytes, file: Location) -> BackboneWeights:
-    """Returns the backbone in a weights file: one of ours, or any tool's file with a ResNet."""
+def read_backbone(
+    content: bytes, file: Location, named: BackboneSpec | None = None
+) -> BackboneWeights:
+    """Returns the backbone in a weights file: one of ours, or any other tool's.
+
+    Another tool's file must hold the `named` architecture, or a torchvision ResNet.
+    """
     tensors = read_tensors(content, file)
     metadata = read_metadata(content, file) if _is_safetensors(content) else {}
     if {"vocabulary", "classifier"} & set(metadata):  # a whole model, whose head may have any names
-        tensors = _under("backbone.", tensors)
+        tensors = tensors_under("backbone.", tensors)
     if "spec" not in metadata:
-        return backbone_weights(tensors, file)
+        return backbone_weights(tensors, file, named)
     spec = BackboneSpec.from_json(metadata["spec"])
     shapes = {name: tensor.shape for name, tensor in build_backbone(spec).state_dict().items()}
     if any((mismatches := find_mismatches(tensors, shapes)).values()):
@@ -75,7 +92,10 @@ def read_backbone(content: bytes, file: Location) -> BackboneWeights:
 
 
 def read_tensors(content: bytes, file: Location) -> Tensors:
-    """Returns the tensors in a safetensors or `torch.save` file. No code in the file is run."""
+    """Returns the tensors in a safetensors or `torch.save` file. No code in the file is run.
+
+    The keys of nested dicts are joined by dots.
+    """
     stored: object
     if file.name.endswith(".pkl") and b"stem.conv1.weight" in content:
         raise _detectron2_error(file)
@@ -84,90 +104,200 @@ def read_tensors(content: bytes, file: Location) -> Tensors:
             read_metadata(content, file)  # refuses a later release's file
             stored = safetensors.torch.load(content)
         else:
-            with torch.serialization.safe_globals([argparse.Namespace]):
+            with torch.serialization.safe_globals(_placeholders(content)):
                 stored = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except UsageError:
         raise
     except Exception as error:  # both readers raise many types
         raise UsageError(
             f"{file} cannot be read as weights: it is cut short, of another type, or holds Python "
-            "objects, which are never loaded. Copy it again, or save only its state dict."
+            "objects, which are never loaded. Copy it again, or save only "
+            "its state dict."
         ) from error
-    for wrapper in ("state_dict", "model_state_dict", "model"):
-        if isinstance(stored, Mapping) and isinstance(stored.get(wrapper), Mapping):
-            stored = stored[wrapper]
-    named = stored.items() if isinstance(stored, Mapping) else ()
-    tensors = {_WRAPPERS.sub("", str(k)): v for k, v in named if isinstance(v, Tensor)}
+    if isinstance(stored, dict) and "message_hub" in stored:
+        stored.pop("ema_state_dict", None)  # mmengine swaps the average into `state_dict`
+    tensors = {_WRAPPERS.sub("", name): tensor for name, tensor in _named_tensors(stored)}
     if not tensors:
         raise UsageError(f"{file} holds no state dict. Save one with torch.save(m.state_dict()).")
     return tensors
 
 
-def backbone_weights(tensors: Tensors, file: Location) -> BackboneWeights:
-    """Finds the ResNet among a file's tensors, and infers its architecture from their shapes."""
-    if any(name.endswith("stem.conv1.weight") for name in tensors):
-        raise _detectron2_error(file)
-    prefix = next(start for start in _LAYOUTS if any(name.startswith(start) for name in tensors))
-    own = {
-        name.removeprefix(prefix): tensor
-        for name, tensor in tensors.items()
-        if name.startswith(prefix) or not name.startswith(_LAYOUTS[prefix])
-    }
-    architecture, mismatches = _nearest_resnet(own)
-    if any(mismatches.values()) and (found := _resnet_under_any_prefix(tensors, file)):
-        own = _under(found, tensors)
-        architecture, mismatches = _nearest_resnet(own)
-    if any(mismatches.values()):
-        raise UsageError(
-            f"{file} does not fit a torchvision ResNet; the nearest is {architecture}. "
-            f"{format_mismatches(mismatches)} Give a torchvision, MoCo or virtex file, or the "
-            "folder of a timm model."
-        )
-    own = _as_backbone(own, architecture)
-    require_finite(own, file)
-    return BackboneWeights(BackboneSpec(architecture), own)
+class _Placeholder:
+    """Stands for an object of numpy's in a checkpoint, and keeps nothing of it."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
 
 
-def _resnet_under_any_prefix(tensors: Tensors, file: Location) -> str | None:
-    """Returns the prefix of the one ResNet in a larger checkpoint, and logs it.
+class _DictPlaceholder:
+    """Stands for any other object in a checkpoint. It is a dict, as many config classes are."""
 
-    Raises UsageError if several fit. If none does, returns the prefix of the only incomplete one.
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def _placeholders(content: bytes) -> list[Any]:
+    """Returns a placeholder for each class or function that a checkpoint names.
+
+    Trainers store their settings as such objects. None of them is imported or called.
     """
-    last_stage = "layer4.0.conv1.weight"
-    prefixes = sorted(
-        {name.removesuffix(last_stage) for name in tensors if name.endswith(last_stage)}
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
+    except ValueError:  # the format of torch before 1.6
+        return [argparse.Namespace]
+    return [(_Placeholder if n.startswith("numpy") else _DictPlaceholder, n) for n in names]
+
+
+def _named_tensors(stored: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors in nested dicts, each with its keys joined by dots."""
+    if isinstance(stored, Tensor) and path:
+        yield ".".join(path), stored
+    elif isinstance(stored, Mapping) and len(path) < _DEEPEST_NESTING:
+        for key, value in stored.items():
+            yield from _named_tensors(value, (*path, str(key)))
+
+
+@dataclass(frozen=True)
+class _Match:
+    """The tensors under one prefix of a file, compared with one architecture."""
+
+    prefix: str
+    spec: BackboneSpec
+    tensors: Tensors
+    mismatches: dict[str, list[str]]
+    shared: int
+    """The number of tensors whose names the architecture has."""
+
+    @property
+    def errors(self) -> int:
+        """The number of tensors that do not fit."""
+        return sum(map(len, self.mismatches.values()))
+
+    @property
+    def preference(self) -> int:
+        """Highest for the copy that the file's trainer evaluates."""
+        words = re.findall("[a-z]+", self.prefix.lower())
+        return max((_PREFERENCE[word] for word in words if word in _PREFERENCE), default=0)
+
+
+def backbone_weights(
+    tensors: Tensors, file: Location, named: BackboneSpec | None = None, *, only: bool = False
+) -> BackboneWeights:
+    """Finds the backbone among a file's tensors, under any prefix, and checks it.
+
+    It has the `named` architecture or, unless `only`, that of a torchvision ResNet.
+    """
+    tried: list[_Match] = []
+    for specs in filter(None, ([named] if named else [], [] if only else _RESNETS)):
+        tried += _matches(tensors, specs)
+        if fitting := [match for match in tried if not match.errors]:
+            return _choose(fitting, file)
+    if any(name.endswith("res2.0.conv1.norm.weight") for name in tensors):
+        raise _detectron2_error(file)
+    nearest = min(tried, key=lambda match: (-match.shared, match.errors))
+    remedy = (
+        "Check the architecture and model_args in the config.json beside it."
+        if only
+        else "Name its architecture with model.backbone=timm:NAME and model.backbone_args, or in "
+        "`virtex export` with --architecture timm:NAME."
     )
-    fitting = [p for p in prefixes if not any(_nearest_resnet(_under(p, tensors))[1].values())]
-    if len(fitting) > 1:
+    raise UsageError(
+        f"{file} does not fit {nearest.spec.architecture}. "
+        f"{format_mismatches(nearest.mismatches)} {remedy}"
+    )
+
+
+def _matches(tensors: Tensors, specs: Sequence[BackboneSpec]) -> Iterator[_Match]:
+    """Compares the tensors under each likely prefix with related architectures, smallest first."""
+    backbones = functools.cache(lambda n: _empty_backbone(specs[n]))
+    fewest = len(backbones(0).state_dict()) / 4
+    prefixes = Counter(name[: dot.end()] for name in tensors for dot in re.finditer(r"\.", name))
+    for prefix in ("", *(prefix for prefix, count in prefixes.items() if count >= fewest)):
+        for n in range(len(specs)):
+            yield (match := _match(prefix, tensors_under(prefix, tensors), backbones(n)))
+            if not match.errors or match.shared < fewest:
+                break
+
+
+def _match(prefix: str, tensors: Tensors, backbone: Backbone) -> _Match:
+    """Gives the tensors the backbone's names, sets heads aside, and compares what is left."""
+    shapes = {name: tensor.shape for name, tensor in backbone.state_dict().items()}
+    # Older files lack BatchNorm's batch counters, which have no effect.
+    counters = {name: torch.tensor(0) for name in shapes if name.endswith("num_batches_tracked")}
+    model = backbone.timm_model if isinstance(backbone, TimmBackbone) else None
+    named = (model.pretrained_cfg.get("classifier") if model else None) or ()
+    classifiers = tuple(f"{name}." for name in ([named] if isinstance(named, str) else named))
+
+    def compare(given: Tensors) -> _Match:
+        own = counters | {
+            name: tensor
+            for name, tensor in given.items()
+            if name in shapes or not (_HEADS.match(name) or name.startswith(classifiers))
+        }
+        shared = len(given.keys() & shapes.keys())
+        return _Match(prefix, backbone.spec, own, find_mismatches(own, shapes), shared)
+
+    stages = [name for name, _ in backbone.named_children()]
+    tensors = {n if n in shapes else _usual_name(n, stages): t for n, t in tensors.items()}
+    match = compare(tensors)
+    # timm's filter translates the names of a model's original code. It would also resize patches.
+    translate = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    other_patches = any(each.startswith("patch_embed.") for each in match.mismatches["Misshapen"])
+    if translate and match.mismatches["Unexpected"] and not other_patches:
+        with suppress(Exception):  # each filter fails in its own way on what it does not know
+            return compare(translate(tensors, model))
+    return match
+
+
+def _usual_name(name: str, stages: Sequence[str]) -> str:
+    """Undoes `nn.Sequential(*model.children())`, and DINOv2's chunks of blocks, in a name."""
+    first, _, rest = name.partition(".")
+    if first.isdecimal():
+        return f"{stages[int(first)] if int(first) < len(stages) else 'head'}.{rest}"
+    return re.sub(r"^blocks\.\d+\.(?=\d+\.(norm[12]|attn|mlp|ls[12])\.)", "blocks.", name)
+
+
+def _choose(fitting: Sequence[_Match], file: Location) -> BackboneWeights:
+    """Returns the copy that the file's trainer evaluates. Raises UsageError if that is unclear."""
+    best = max(fitting, key=lambda match: match.preference)
+    prefixes = shortened_list(repr(match.prefix) for match in fitting)
+    if any(match.spec != best.spec for match in fitting):
         raise UsageError(
-            f"{file} holds {len(fitting)} ResNets, under the prefixes "
-            f"{shortened_list(f'{prefix!r}' for prefix in fitting)}. Save a state dict with only "
-            "the one that you want."
+            f"{file} holds different architectures, under the prefixes {prefixes}. Name one, as "
+            f"model.backbone=timm:{best.spec.architecture.removeprefix(TIMM)}, or save only "
+            "its state dict."
         )
-    if fitting and fitting[0]:
-        log.info('Took the ResNet under the prefix "%s" of %s.', fitting[0], file)
-        return fitting[0]
-    return prefixes[0] if len(prefixes) == 1 else None
+    require_finite(best.tensors, file)
+    rivals = (m for m in fitting if m is not best and m.preference == best.preference)
+    if any(not t.equal(best.tensors[name]) for m in rivals for name, t in m.tensors.items()):
+        raise UsageError(
+            f"{file} holds {len(fitting)} backbones, under the prefixes {prefixes}. Save a state "
+            "dict with only the one that you want."
+        )
+    if best.prefix:
+        why = f" Of {prefixes}, it is the copy that trainers evaluate." if fitting[1:] else ""
+        taken = best.spec.architecture, best.prefix, file, why
+        log.info('Took the %s under the prefix "%s" of %s.%s', *taken)
+    is_preferred = best.preference > 0 and len(fitting) > 1
+    return BackboneWeights(best.spec, best.tensors, best.prefix if is_preferred else "")
 
 
-def _nearest_resnet(tensors: Tensors) -> tuple[str, dict[str, list[str]]]:
-    """Returns the torchvision ResNet that fits the tensors best, and how they differ from it."""
-    tried = {}
-    for name in get_args(Architecture):
-        tried[name] = find_mismatches(_as_backbone(tensors, name), _shapes(name))
-        if not any(tried[name].values()):
-            return name, tried[name]
-    return min(tried.items(), key=lambda item: sum(map(len, item[1].values())))
+def _empty_backbone(spec: BackboneSpec) -> Backbone:
+    """Returns a backbone whose tensors have their names and shapes, but perhaps no values."""
+    return build_backbone(spec) if spec.is_timm else _empty_resnet(spec.architecture)
 
 
-def _as_backbone(tensors: Tensors, architecture: str) -> Tensors:
-    """Drops a ResNet's classifier, and adds BatchNorm's batch counters, which older files lack."""
-    counters = (name for name in _shapes(architecture) if name.endswith("num_batches_tracked"))
-    kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("fc.")}
-    return {name: torch.tensor(0) for name in counters} | kept
+@functools.cache
+def _empty_resnet(architecture: str) -> ResNet:
+    """Returns a torchvision ResNet whose tensors take no memory."""
+    with torch.device("meta"):
+        return ResNet(architecture)
 
 
-def _under(prefix: str, tensors: Tensors) -> Tensors:
+def tensors_under(prefix: str, tensors: Tensors) -> Tensors:
     """Returns the tensors whose names start with the prefix, without it."""
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
@@ -209,10 +339,3 @@ def _detectron2_error(file: Location) -> UsageError:
         f"{file} holds weights for detectron2, which cannot be read as a backbone. Name the run "
         "that it was exported from, or export that with --format torchvision."
     )
-
-
-@functools.cache
-def _shapes(architecture: str) -> dict[str, torch.Size]:
-    """Returns the name and shape of every tensor of a torchvision ResNet."""
-    with torch.device("meta"):
-        return {name: t.shape for name, t in ResNet(architecture).state_dict().items()}

@@ -20,9 +20,8 @@ from pipeline.model.objectives.base import Objective, Vocabulary
 from pipeline.runs.migrations import migrate, versioned
 
 
-def save_backbone(weights: Mapping[str, Tensor], spec: BackboneSpec | str, file: Location) -> None:
-    """Writes a backbone's weights, with its spec in the header. A name stands for a ResNet's."""
-    spec = BackboneSpec(spec) if isinstance(spec, str) else spec
+def save_backbone(weights: Mapping[str, Tensor], spec: BackboneSpec, file: Location) -> None:
+    """Writes a backbone's weights, with its spec in the header."""
     write_weights(weights, {"backbone": spec.architecture, "spec": asdict(spec)}, file)
 
 

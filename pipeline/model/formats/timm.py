@@ -1,8 +1,6 @@
 """Reads and writes timm's folder: `config.json` beside `model.safetensors`."""
 
 import json
-import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,6 @@ from typing import Any
 import safetensors.torch
 
 from pipeline.config import TIMM
-from pipeline.data.images.value_range import parse_value_range
 from pipeline.errors import PipelineError, UsageError
 from pipeline.io.secrets import redact
 from pipeline.io.storage import Location
@@ -23,14 +20,8 @@ from pipeline.model.formats.exported import (
     check_forward,
     preprocessing_of,
 )
-from pipeline.model.formats.external import (
-    BackboneWeights,
-    Tensors,
-    find_mismatches,
-    format_mismatches,
-    require_finite,
-)
-from pipeline.model.timm_backbone import TimmBackbone, timm_config, timm_spec
+from pipeline.model.formats.external import Tensors
+from pipeline.model.timm_backbone import timm_config, timm_spec
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -56,9 +47,9 @@ def read_timm_folder(folder: Location) -> tuple[BackboneSpec, Location, str | No
         if ours.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise UsageError(f"{file} was written by a later release. Upgrade virtex-pipeline.")
         if ours:  # in our exports, `img_size` gives only the shapes of the weights
-            value_range = parse_value_range(ours.get("value_range"), f"value_range in {file}")
-            size = min(config["input_size"][1:])
-            spec = replace(spec, image_size=size, value_range=value_range or ())
+            steps = replace(spec.preprocessing, image_size=min(config["input_size"][1:]))
+            steps = steps.with_range(ours.get("value_range"), f"value_range in {file}")
+            spec = spec.with_preprocessing(steps)
         licence = declared.get("license") or ours.get("start_license")
         return spec, weights, licence and str(licence)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -66,35 +57,6 @@ def read_timm_folder(folder: Location) -> tuple[BackboneSpec, Location, str | No
             f"{file} is not timm's config ({type(error).__name__}: {error}). Save the model with "
             "timm.models.save_for_hf; a transformers model cannot be read."
         ) from error
-
-
-def timm_weights(spec: BackboneSpec, tensors: Tensors, file: Location) -> BackboneWeights:
-    """Checks a timm checkpoint against its architecture, and returns it without the classifier.
-
-    Some published checkpoints have older tensor names, which timm's own filter translates.
-    """
-    backbone = TimmBackbone(spec)
-    model, shapes = backbone.timm_model, {k: v.shape for k, v in backbone.state_dict().items()}
-    named = model.pretrained_cfg.get("classifier") or ()
-    classifiers = tuple(f"{name}." for name in ([named] if isinstance(named, str) else named))
-
-    def without_classifier(given: Tensors) -> Tensors:
-        return {k: v for k, v in given.items() if k in shapes or not k.startswith(classifiers)}
-
-    own = without_classifier(tensors)
-    mismatches = find_mismatches(own, shapes)
-    translate = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
-    if translate and mismatches["Unexpected"]:
-        with suppress(Exception):  # each filter fails in its own way on what it does not know
-            own = without_classifier(translate(dict(tensors), model))
-            mismatches = find_mismatches(own, shapes)
-    if any(mismatches.values()):
-        raise UsageError(
-            f"{file} does not fit {spec.architecture}. {format_mismatches(mismatches)} Check the "
-            "architecture and model_args in the config.json beside it."
-        )
-    require_finite(own, file)
-    return BackboneWeights(spec, own)
 
 
 def fits_timm(classifier: Classifier) -> bool:
@@ -146,7 +108,7 @@ def _config(model: Exportable, start_licence: str | None) -> dict[str, Any]:
             "fixed_input_size": known.fixed_input_size and not _any_size_arguments(backbone),
             "interpolation": steps["interpolation"],
             "crop_pct": steps["crop"],
-            "crop_mode": "center",
+            "crop_mode": steps["crop_mode"],
             "mean": steps["mean"],
             "std": steps["std"],
             "num_classes": len(classes),

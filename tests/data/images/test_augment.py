@@ -1,8 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 import torchvision.transforms.functional as reference
 from PIL import Image
+from timm.data import create_transform
 
 from pipeline.config import DataConfig
 from pipeline.data.images.augment import (
@@ -49,12 +52,15 @@ def test_crops_cover_a_fifth_of_the_image_or_more():
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 90), (120, 77), (900, 700)])
-def test_a_random_view_is_pillows_resized_crop(size):
+@pytest.mark.parametrize(("name", "levels"), [("bilinear", 1), ("bicubic", 2), ("lanczos", 0)])
+def test_a_random_view_is_pillows_resized_crop(size, name, levels):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8))
-    ours = random_view(image, DataConfig(flip=0), np.random.default_rng(1)).pixels
+    ours = random_view(
+        image, DataConfig(flip=0, interpolation=name), np.random.default_rng(1)
+    ).pixels
     box = random_box(*image.size, DataConfig.min_crop_area, np.random.default_rng(1))
-    theirs = np.asarray(image.crop(box).resize((224, 224), Image.Resampling.BILINEAR))
-    assert np.abs(ours.astype(int) - theirs).max() <= 1
+    theirs = np.asarray(image.crop(box).resize((224, 224), Image.Resampling[name.upper()]))
+    assert np.abs(ours.astype(int) - theirs).max() <= levels
 
 
 def test_a_very_thin_image_is_cropped_without_resizing_all_of_it():
@@ -87,10 +93,13 @@ def test_an_unjittered_view_is_only_normalised(jitter):
     assert batch.is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize("shape", [(331, 250), (250, 333), (64, 64), (40, 1000)])
-@pytest.mark.parametrize("share", [0.875, 0.95, 1.0])
-def test_the_centre_crop_is_torchvisions(shape, share):
-    pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
-    image = Image.fromarray(pixels)
-    theirs = reference.center_crop(reference.resize(image, int(56 / share)), 56)
-    assert np.array_equal(Preprocessing(56, share).centre_crop(image), theirs)
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("name", ["bilinear", "bicubic", "lanczos", "nearest"])
+def test_the_centre_crop_is_timms(mode, name):
+    shapes = (331, 250), (250, 333), (64, 64), (40, 1000), (31, 20), (900, 41)
+    for shape, share in itertools.product(shapes, (0.5, 0.875, 0.95, 1.0, 1.15)):
+        pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+        steps, image = Preprocessing(56, share, name, crop_mode=mode), Image.fromarray(pixels)
+        options = {"interpolation": name, "crop_pct": share, "crop_mode": mode, "normalize": False}
+        theirs = create_transform(56, **options)(image).permute(1, 2, 0)
+        assert np.array_equal(steps.centre_crop(image), theirs), (shape, share)

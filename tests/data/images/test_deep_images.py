@@ -175,7 +175,7 @@ def test_a_range_that_flattens_an_image_is_warned_of(logged, wrong):
 def test_a_blank_image_that_no_sample_held_is_warned_of_once(logged):
     decode(deep_ramp(), (0, 4095))
     assert not logged
-    decode(deep_ramp()), decode(deep_ramp(2000))
+    decode(deep_ramp(), (0, 65535)), decode(deep_ramp(2000), (0, 65535))
     assert len(logged) == 1 and "data.value_range" in logged[0]
 
 
