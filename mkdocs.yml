@@ -63,6 +63,7 @@ nav:
           - kubernetes.md
           - slurm.md
           - storage.md
+          - outputs.md
           - logs.md
           - disk.md
   - Reference:

@@ -38,6 +38,7 @@ from pipeline.runtime.arguments import (
     Local,
     NewRunName,
     Overrides,
+    Overwrite,
     PathOrUrl,
     PixelRange,
     PretrainingRun,
@@ -277,6 +278,7 @@ def inspect(
     recipe: RecipeName = None,
     out: Annotated[PathOrUrl, Arg("DIR", "the folder for the page, inspect-DATASET.html")] = ".",
     settings: Overrides = None,
+    overwrite: Overwrite = False,
     storage: Storage = None,
 ) -> Result:
     """Summarises a dataset, and writes a page that shows samples as the model will see them.
@@ -287,7 +289,7 @@ def inspect(
     built_in, config = _pretraining(recipe, arguments.overrides(settings, dataset), storage)
     from pipeline.inspection import inspect
 
-    return inspect(built_in, config, storage_root(storage), Location.parse(out))
+    return inspect(built_in, config, storage_root(storage), Location.parse(out), overwrite)
 
 
 @exclusive_api_call
@@ -449,6 +451,7 @@ def caption(
         ),
     ] = None,
     value_range: PixelRange = None,
+    overwrite: Overwrite = False,
     storage: Storage = None,
 ) -> Result:
     """Captions images with a run's model, and optionally draws attention maps.
@@ -473,6 +476,7 @@ def caption(
         file_format=format,
         ids=location(ids),
         value_range=value_range,
+        overwrite=overwrite,
     )
 
 
@@ -510,6 +514,7 @@ def predict(
         int | None, Arg("N", "images per forward pass (default: depends on the model)", 1, 1024)
     ] = None,
     value_range: PixelRange = None,
+    overwrite: Overwrite = False,
     storage: Storage = None,
 ) -> Result:
     """Runs a trained classifier or detector on images, or classifies them zero-shot.
@@ -531,6 +536,7 @@ def predict(
         ids=location(ids),
         batch_size=batch_size,
         value_range=value_range,
+        overwrite=overwrite,
     )
 
 
@@ -548,6 +554,7 @@ def embed(
     batch_size: BatchSize = 32,
     settings: Overrides = None,
     local: Local = False,
+    overwrite: Overwrite = False,
     storage: Storage = None,
 ) -> Result:
     """Writes a backbone's features of images, or of a dataset, to a Parquet file.
@@ -571,6 +578,7 @@ def embed(
         joint=joint,
         batch_size=batch_size,
         compute=_compute(local or not data),
+        overwrite=overwrite,
     )
 
 
@@ -593,6 +601,7 @@ def search(
     ] = None,
     batch_size: BatchSize = 32,
     value_range: PixelRange = None,
+    overwrite: Overwrite = False,
     storage: Storage = None,
 ) -> Result:
     """Finds the images that match a text.
@@ -611,6 +620,7 @@ def search(
         html=location(html),
         batch_size=batch_size,
         value_range=value_range,
+        overwrite=overwrite,
     )
 
 
@@ -624,6 +634,9 @@ def score(
     spice: Annotated[
         bool, Arg("", "also compute SPICE, which needs Java and CoreNLP's files")
     ] = False,
+    subset: Annotated[
+        bool, Arg("", "score only the images that have a result, such as one split of them")
+    ] = False,
     storage: Storage = None,
 ) -> Result:
     """Scores captions against references: CIDEr, BLEU, ROUGE-L and, on request, SPICE.
@@ -633,7 +646,7 @@ def score(
     """
     from pipeline.inference.score import score
 
-    return score(Location.parse(results), Location.parse(references), spice=spice)
+    return score(Location.parse(results), Location.parse(references), spice=spice, subset=subset)
 
 
 @api_call
@@ -679,6 +692,7 @@ def export(
             "N", "for timm, onnx and mlflow: the input's side (default: the model's own)", 32, 2048
         ),
     ] = None,
+    overwrite: Overwrite = False,
     storage: Storage = None,
 ) -> Result:
     """Writes a backbone or a classifier for timm, ONNX, MLflow, torchvision or detectron2.
@@ -690,7 +704,14 @@ def export(
 
     store = storage_root(storage)
     return export(
-        os.fspath(backbone), os.fspath(out), format, store, architecture, part, image_size
+        os.fspath(backbone),
+        os.fspath(out),
+        format,
+        store,
+        architecture,
+        part,
+        image_size,
+        overwrite,
     )
 
 
@@ -750,6 +771,7 @@ def report(
     hours_five_captions: Annotated[float, _hours("five captions")] = AnnotationHours.five_captions,
     hours_labels: Annotated[float, _hours("labels")] = AnnotationHours.labels,
     hours_masks: Annotated[float, _hours("masks")] = AnnotationHours.masks,
+    overwrite: Overwrite = False,
     storage: Storage = None,
 ) -> Result:
     """Compares the stored runs in a report, as HTML, Markdown and CSV.
@@ -760,7 +782,9 @@ def report(
 
     hours = AnnotationHours(hours_one_caption, hours_five_captions, hours_labels, hours_masks)
     store, folder = storage_root(storage), Location.parse(out)
-    return report(store, folder, experiment=experiment, hours=hours, runs=as_list(runs))
+    return report(
+        store, folder, experiment=experiment, hours=hours, runs=as_list(runs), overwrite=overwrite
+    )
 
 
 @api_call

@@ -11,6 +11,7 @@ from pipeline.runtime.arguments import (
     Beam,
     Given,
     LengthPenalty,
+    Overwrite,
     Storage,
     as_list,
     location,
@@ -28,6 +29,7 @@ def caption_images(
     length_penalty: LengthPenalty = 0.0,
     batch_size: BatchSize = 16,
     attention: AttentionFolder = None,
+    overwrite: Overwrite = False,
 ) -> dict[str, Any]:
     """Captions files, folders, URLs or Pillow images with a finished run's model.
 
@@ -39,9 +41,13 @@ def caption_images(
     from pipeline.inference.caption import caption_samples
     from pipeline.inference.captioner import RunCaptioner, Search
     from pipeline.runs.run import Run
+    from pipeline.runtime.outputs import Writer
     from pipeline.train.world import World
 
     opened, search = Run.open(storage_root(storage), run), Search(beam, length_penalty)
     model = RunCaptioner(opened, World.single_process(), search, attention=bool(attention))
-    samples = list_images(as_list(images))
-    return caption_samples(model.fitted_to(samples), samples, batch_size, location(attention))
+    samples = list_images(given := as_list(images))
+    writer = Writer("caption", storage_root(storage), overwrite, given, samples)
+    return caption_samples(
+        model.fitted_to(samples), samples, batch_size, writer, location(attention)
+    )

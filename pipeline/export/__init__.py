@@ -1,17 +1,16 @@
 """`virtex export`: writes a backbone or a classifier in another library's format."""
 
 import logging
-import tempfile
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from pipeline.config import Architecture, Config, ModelConfig
 from pipeline.errors import UsageError
-from pipeline.export.card import card_format, history_of, render_card
+from pipeline.export.card import history_of, render_card
 from pipeline.export.resnets import write_for_detectron2, write_for_torchvision
-from pipeline.io.overwriting import is_same_place
-from pipeline.io.storage import Location, access_errors
+from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_settings import require_image_size
 from pipeline.model.backbone_sources import BackboneSource, as_resnet, find_backbone
@@ -24,14 +23,14 @@ from pipeline.model.formats.timm import (
     fits_timm,
     write_timm_folder,
 )
-from pipeline.runs.run import Run
+from pipeline.runtime.outputs import Output, Writer
 from pipeline.task_table import CLASSIFIER_TASKS
 from pipeline.tasks.stored import load_classifier
 from pipeline.tracking.client import is_tracking_off
 
 log = logging.getLogger(__name__)
 
-_RESNET_WRITERS = {"torchvision": write_for_torchvision, "detectron2": write_for_detectron2}
+_RESNET_FORMATS = ("torchvision", "detectron2")
 _WRITTEN_LAST = {"timm": "config.json", "mlflow": "MLmodel"}
 """The formats that are folders, with the file without which such a folder does not load."""
 
@@ -44,6 +43,7 @@ def export(
     architecture: str | None = None,
     part: str | None = None,
     image_size: int | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Writes a backbone or a classifier and its model card, and returns what was written.
 
@@ -54,23 +54,31 @@ def export(
     if path.endswith("/") and file_format not in _WRITTEN_LAST:
         raise UsageError(f"{path} is a folder. Name a file, as {path}{_usual_name(file_format)}.")
     out, source = Location.parse(path), _find(backbone, architecture, file_format, storage)
-    with access_errors(out, "write"):
-        _require_safe_target(out, source, file_format, storage)
     model = _classifier(source, part, file_format) or source.load().module().eval()
     if image_size is not None:
         _set_image_size(backbone_of(model), image_size, file_format)
-    elif file_format not in _RESNET_WRITERS:
+    elif file_format not in _RESNET_FORMATS:
         _warn_of_other_size(source, backbone_of(model).spec.image_size)
     history = history_of(source, storage)
     card = render_card(model, history, file_format, out.name)
-    card_file = out / CARD if file_format in _WRITTEN_LAST else out.parent / f"{out.name}.md"
+    if file_format in _WRITTEN_LAST:
+        output, card_name = Output.inside(out, _WRITTEN_LAST[file_format], CARD, alone=True), CARD
+    else:
+        output = Output.file(out, ".md", *[".yaml"] * (file_format == "detectron2"))
+        card_name = f"{out.name}.md"
+    writer = Writer(f"export --format {file_format}", storage, overwrite, _places_of(source))
 
-    with tempfile.TemporaryDirectory() as scratch:
-        staged = Path(scratch) / "export"
-        staged.mkdir()
-        if file_format in _RESNET_WRITERS:
+    with writer.staged(output) as staged:
+        details: dict[str, Any] = {}
+        if file_format in _RESNET_FORMATS:
             _warn_of_lost_value_range(source.label, backbone_of(model), out)
-            details = _RESNET_WRITERS[file_format](backbone_of(model), staged, out)
+        if file_format == "torchvision":
+            write_for_torchvision(backbone_of(model), staged / out.name)
+        elif file_format == "detectron2":
+            # A relative path stays so, and then tells a reader nothing about this machine.
+            named = os.path.normpath(path) if os.path.abspath(path) == str(out) else str(out)
+            lines = write_for_detectron2(backbone_of(model), staged / out.name, named)
+            details = {"config": f"{out}.yaml", "config_lines": lines}
         elif file_format == "onnx":
             details = {"difference": write_onnx(model, staged / out.name, card)}
         elif file_format == "timm":
@@ -78,15 +86,14 @@ def export(
             details = {"difference": check_timm_folder(model, staged)}
         else:
             details = _write_for_mlflow(model, staged, card, source, storage)
-        with access_errors(out, "write"):
-            _copy_out(staged, _WRITTEN_LAST.get(file_format, out.name), card, card_file)
+        (staged / card_name).write_bytes(card.encode())
     return {
         "backbone": source.label,
         "architecture": source.architecture,
         "format": file_format,
         "part": "classifier" if isinstance(model, Classifier) else "backbone",
         "weights": str(out),
-        "card": str(card_file),
+        "card": str(output.folder / card_name),
         "preprocessing": preprocessing_of(model),
         **details,
     }
@@ -98,7 +105,7 @@ def _find(
     """Returns the named backbone, as a torchvision ResNet if the format needs one."""
     model = ModelConfig(backbone=cast(Architecture, architecture or ModelConfig.backbone))
     found = find_backbone(name, storage, Config(model=model))
-    if not (source := as_resnet(found) if file_format in _RESNET_WRITERS else found):
+    if not (source := as_resnet(found) if file_format in _RESNET_FORMATS else found):
         raise UsageError(
             f"{found.label} is a {found.architecture}, not a ResNet with ImageNet's normalisation, "
             f"which the {file_format} format needs. Use --format timm, onnx or mlflow."
@@ -123,7 +130,7 @@ def _classifier(source: BackboneSource, part: str | None, file_format: str) -> C
                 f"{', '.join(CLASSIFIER_TASKS)}."
             )
         return None
-    if file_format not in _RESNET_WRITERS:
+    if file_format not in _RESNET_FORMATS:
         try:
             classifier = load_classifier(source.run)
         except UsageError as error:
@@ -143,7 +150,7 @@ def _classifier(source: BackboneSource, part: str | None, file_format: str) -> C
 
 def _set_image_size(backbone: Backbone, size: int, file_format: str) -> None:
     """Makes the backbone declare this image size. Raises UsageError if it cannot take it."""
-    if file_format in _RESNET_WRITERS:
+    if file_format in _RESNET_FORMATS:
         raise UsageError(f"The {file_format} format has no image size. Leave out --image-size.")
     require_image_size(backbone.spec, size, "--image-size")
     backbone.spec = replace(backbone.spec, image_size=size)
@@ -167,39 +174,13 @@ def _usual_name(file_format: str) -> str:
 
 
 def _places_of(source: BackboneSource) -> list[Location]:
-    """Returns the files that a backbone is read from, and the timm folder that holds them."""
+    """Returns the files that a backbone is read from."""
     if source.run:
         return [source.run.backbone]
     if source.kind not in ("file", "folder"):
         return []
     own = Location.parse(source.label)
     return [own, *(own / name for name in (*WEIGHT_FILES, _WRITTEN_LAST["timm"]))]
-
-
-def _require_safe_target(
-    out: Location, source: BackboneSource, file_format: str, storage: Location
-) -> None:
-    """Raises UsageError if writing to `out` would replace weights or a user's other files."""
-    if any(is_same_place(out, each) for each in _places_of(source)):
-        raise UsageError(f"{out} is the backbone itself. Export it to another place.")
-    if is_same_place(out.parent.parent, storage / "runs") and out.is_file():
-        run = Run(storage, out.parent.name)
-        if out.name in (run.backbone.name, run.model.name):
-            raise UsageError(f'{out} belongs to the run "{run.name}". Export to another place.')
-    if file_format not in _WRITTEN_LAST:
-        if out.is_folder():
-            raise UsageError(
-                f"{out} is a folder. Name a file, as {out / _usual_name(file_format)}."
-            )
-    elif out.is_file():
-        raise UsageError(
-            f"{out} is a file, and the {file_format} format is a folder. Name a folder."
-        )
-    elif any(not n.startswith(".") for n in out.names()) and card_format(out / CARD) != file_format:
-        raise UsageError(
-            f"{out} holds files that are not an earlier {file_format} export. Name a new or an "
-            "empty folder."
-        )
 
 
 def _warn_of_lost_value_range(label: str, backbone: Backbone, out: Location) -> None:
@@ -224,17 +205,3 @@ def _write_for_mlflow(
         return saved
     name = Location.parse(source.label).name if source.kind in ("file", "folder") else source.label
     return saved | log_mlflow_model(folder, name, source.run, storage)
-
-
-def _copy_out(staged: Path, last: str, card: str, card_file: Location) -> None:
-    """Writes the card, and copies the staged files beside it.
-
-    Of several files, `last` is deleted first and written last, so a mix of two exports never loads.
-    """
-    folder = card_file.parent
-    names = [file.relative_to(staged).as_posix() for file in staged.rglob("*") if file.is_file()]
-    if len(names) > 1:
-        (folder / last).delete()
-    card_file.write_bytes(card.encode())
-    for name in sorted(names, key=lambda name: name == last):
-        (folder / name).upload(staged / name)

@@ -1,8 +1,10 @@
 """An export's model card: how to use it, and its data, recipe, scores, start and licence."""
 
+import getpass
 import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +12,9 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pipeline import __version__
-from pipeline.errors import PipelineError
-from pipeline.io.secrets import redact
+from pipeline.errors import PipelineError, without_secrets
+from pipeline.io.log_text import SecretFilter
+from pipeline.io.secrets import HIDDEN, redact
 from pipeline.io.storage import Location, access_errors
 from pipeline.model.backbone_sources import BackboneSource, published_licence
 from pipeline.model.classifier import Classifier
@@ -39,8 +42,27 @@ class FinishedRun:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings that define the run and are not at their defaults."""
-        return {key: self.record.settings[key] for key in identity_settings(self.record.settings)}
+        """The settings that define the run and are not at their defaults, safe to publish.
+
+        The texts among an objective's own options are hidden, because they may be anything.
+        """
+        settings = self.record.settings
+        filtered = SecretFilter(settings)
+
+        def public(key: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: public(key, each) for name, each in value.items()}
+            if isinstance(value, list | tuple):
+                return [public(key, each) for each in value]
+            if not isinstance(value, str):
+                return value
+            if key.startswith("model.options."):
+                return HIDDEN
+            name, equals, rest = filtered(value).partition("=")  # as in detection.options
+            is_option = equals and re.fullmatch(r"[\w.]+", name)
+            return f"{name}={_no_path(rest)}" if is_option else _no_path(name + equals + rest)
+
+        return {key: public(key, redact(settings[key], key)) for key in identity_settings(settings)}
 
     @property
     def scores(self) -> dict[str, float]:
@@ -122,7 +144,7 @@ def render_card(model: Exportable, history: History, file_format: str, file_name
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"code": _code_span, "python": ascii}
+    environment.filters |= {"code": _code_span, "no_path": _no_path, "python": ascii}
     return environment.get_template("card.md.jinja").render(
         header=yaml.safe_dump(header, sort_keys=False, default_flow_style=None).strip(),
         version=__version__,
@@ -136,14 +158,6 @@ def render_card(model: Exportable, history: History, file_format: str, file_name
     )
 
 
-def card_format(file: Location) -> str | None:
-    """Returns the format of the export that a card describes, or None if it is not our card."""
-    try:
-        return str(yaml.safe_load(file.read_bytes().split(b"\n---")[0])["virtex"]["format"])
-    except (OSError, yaml.YAMLError, LookupError, TypeError):
-        return None
-
-
 def _finished(run: Run) -> FinishedRun | None:
     """Returns a finished run, or None. A run that cannot be read is left out with a warning."""
     try:
@@ -152,6 +166,18 @@ def _finished(run: Run) -> FinishedRun | None:
         log.warning("The model card leaves out %s: %s", run.name, error)
         return None
     return FinishedRun(run.name, record, result) if record and result else None
+
+
+def _no_path(text: str) -> str:
+    """Returns the last part of a path or URL, unless that names a host, a bucket or a user."""
+    if not re.search(r"[/\\]|^~", text):
+        return text
+    address = without_secrets(text).rpartition("://")[2]
+    *above, name = re.split(r"[/\\]+", address.rstrip("/\\"))
+    is_private = not above or above[-1] in ("home", "Users")
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        is_private |= getpass.getuser() in re.split(r"[\W_]+", name) or getpass.getuser() == name
+    return HIDDEN if is_private else name
 
 
 def _code_span(value: Any) -> str:

@@ -1,7 +1,4 @@
-"""Writes a ResNet's weights for torchvision or for detectron2.
-
-Each writer fills a local `folder` with the files that are to lie at and beside `out`.
-"""
+"""Writes a ResNet's weights for torchvision or for detectron2."""
 
 import io
 import pickle
@@ -20,38 +17,36 @@ from pipeline.model.formats.native import save_backbone
 from pipeline.recipes.keys import nest
 
 
-def write_for_torchvision(backbone: Backbone, folder: Path, out: Location) -> dict[str, Any]:
-    """Writes the state dict, as safetensors or as a torch file. Returns no extra result fields."""
-    if out.name.endswith(".safetensors"):
-        save_backbone(backbone.state_dict(), backbone.spec, Location.parse(folder) / out.name)
+def write_for_torchvision(backbone: Backbone, file: Path) -> None:
+    """Writes the state dict, as safetensors or as a torch file."""
+    if file.name.endswith(".safetensors"):
+        save_backbone(backbone.state_dict(), backbone.spec, Location.parse(file))
     else:
-        (folder / out.name).write_bytes(_torch_bytes(backbone.state_dict()))
-    return {}
+        file.write_bytes(_torch_bytes(backbone.state_dict()))
 
 
-def write_for_detectron2(backbone: Backbone, folder: Path, out: Location) -> dict[str, Any]:
+def write_for_detectron2(backbone: Backbone, file: Path, named: str) -> str:
     """Writes the weights and the config lines that they need, and returns those lines.
 
-    detectron2 picks its reader by the file's suffix.
+    detectron2 picks its reader by the file's suffix. The lines call the file `named`.
     """
-    if out.name.endswith((".safetensors", ".pyth")):
-        raise UsageError(f"detectron2 would not read {out}. End the name with .pkl or .pth.")
+    if file.name.endswith((".safetensors", ".pyth")):
+        raise UsageError(f"detectron2 would not read {named}. End the name with .pkl or .pth.")
     tensors = detectron2_tensors(backbone.state_dict())
     # The heuristics match names by their ends, so one file serves FPN and C4 models.
     header = {"__author__": f"virtex-pipeline {__version__}", "matching_heuristics": True}
-    if out.name.endswith(".pkl"):
+    if file.name.endswith(".pkl"):
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        (folder / out.name).write_bytes(pickle.dumps({"model": arrays, **header}, protocol=4))
+        file.write_bytes(pickle.dumps({"model": arrays, **header}, protocol=4))
     else:
-        (folder / out.name).write_bytes(_torch_bytes({"model": tensors, **header}))
+        file.write_bytes(_torch_bytes({"model": tensors, **header}))
 
-    settings = {"VERSION": 2, "MODEL.WEIGHTS": str(out), **backbone_settings(backbone.architecture)}
+    settings = {"VERSION": 2, "MODEL.WEIGHTS": named, **backbone_settings(backbone.architecture)}
     lines = yaml.dump(nest(settings), Dumper=_InlineListDumper, sort_keys=False, allow_unicode=True)
     # The suffix is added to the whole name, because
     # `mask_rcnn.yaml` beside `mask_rcnn.pkl` may be the user's.
-    beside = out.parent / f"{out.name}.yaml"
-    (folder / beside.name).write_bytes(lines.encode())
-    return {"config": str(beside), "config_lines": lines}
+    Path(f"{file}.yaml").write_bytes(lines.encode())
+    return lines
 
 
 def _torch_bytes(content: object) -> bytes:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.resources import files
 from pathlib import PurePosixPath
 from typing import Any
@@ -27,13 +28,15 @@ from pipeline.inference.captioner import Caption, RunCaptioner, Search
 from pipeline.inference.coco_ids import image_ids
 from pipeline.inference.dataset_input import choose_split, require_images_or_dataset
 from pipeline.inference.image_model import Unreadable, require_readable
-from pipeline.io.overwriting import require_no_input, require_writable_file
 from pipeline.io.serialization import to_json
-from pipeline.io.storage import Location, access_errors
+from pipeline.io.storage import Location
 from pipeline.runs.run import Run
+from pipeline.runtime.outputs import Output, Writer, require_outside_images
 from pipeline.train.world import World
 
 log = logging.getLogger(__name__)
+
+_PAGE, _PICTURE = "index.html", r"\d{5,}-[\w-]*\.png"
 
 
 def caption_images(
@@ -52,12 +55,10 @@ def caption_images(
     file_format: str | None = None,
     ids: Location | None = None,
     value_range: Sequence[float] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Captions the images or a split of a dataset, and writes the captions to `out` if given."""
     require_images_or_dataset(bool(images), dataset, split)
-    if out:
-        require_no_input(out, [*images, ids])
-        require_writable_file(out)
     run, search = Run.open(storage, run_name), Search(beam, length_penalty)
     model = RunCaptioner(run, World.single_process(), search, attention=bool(attention))
     samples: Sequence[Sample]
@@ -70,16 +71,17 @@ def caption_images(
     else:
         samples = list_images(images)
         samples = [samples[n] for n in range(len(samples))[:limit]] if limit else samples
-    result = caption_samples(
-        model.fitted_to(samples, value_range), samples, batch_size, attention, ids
-    )
-    require_readable(len(result["captions"]))
+    writer = Writer("caption", storage, overwrite, [*images, ids], () if dataset else samples)
+    with writer.staged(Output.file(out)) if out else nullcontext() as staged:
+        result = caption_samples(
+            model.fitted_to(samples, value_range), samples, batch_size, writer, attention, ids
+        )
+        require_readable(len(result["captions"]))
+        if out and staged:
+            chosen = file_format or ("coco" if out.name.lower().endswith(".json") else "text")
+            (staged / out.name).write_bytes(f"{format_captions(result, chosen)}\n".encode())
     if attention:
         log.info("Attention maps: %s", result["attention_page"])
-    if out:
-        chosen = file_format or ("coco" if out.name.lower().endswith(".json") else "text")
-        with access_errors(out, "write"):
-            out.write_bytes(f"{format_captions(result, chosen)}\n".encode())
     return result
 
 
@@ -87,24 +89,30 @@ def caption_samples(
     model: RunCaptioner,
     images: Sequence[Sample],
     batch_size: int,
+    writer: Writer,
     attention: Location | None = None,
     ids: Location | None = None,
 ) -> dict[str, Any]:
     """Returns what `virtex caption --json` prints. `attention` is a folder for the maps."""
     keys = image_ids(images, ids)
-    gallery = Gallery(attention, model.run.name) if attention else None
     rows: list[dict[str, Any]] = []
     unreadable: Unreadable = []
-    for position, found in model.map(images, batch_size, unreadable, progress="Captioning"):
-        image = images[position]
-        row = {"image": image.path, "image_id": keys[position]}
+    if attention:
+        require_outside_images(attention, writer.inputs)
+    maps = attention and Output.inside(attention, _PAGE, pattern=_PICTURE)
+    with writer.staged(maps) if maps else nullcontext() as staged:
+        gallery = Gallery(Location.parse(staged), model.run.name) if staged else None
+        for position, found in model.map(images, batch_size, unreadable, progress="Captioning"):
+            image = images[position]
+            row = {"image": image.path, "image_id": keys[position]}
+            if attention and gallery:
+                pixels = model.preprocessing.pixels(image.read())
+                row["attention"] = str(attention / gallery.add(image.path, pixels, found).name)
+            rows.append(row | {"caption": found.text, "log_prob": found.log_prob})
         if gallery:
-            pixels = model.preprocessing.pixels(image.read())
-            row["attention"] = str(gallery.add(image.path, pixels, found))
-        rows.append(row | {"caption": found.text, "log_prob": found.log_prob})
-    if gallery:
-        gallery.write_page()
-    page = {"attention_page": str(gallery.page)} if gallery else {}
+            require_readable(len(rows))
+            gallery.write_page()
+    page = {"attention_page": str(attention / _PAGE)} if attention else {}
     return {"run": model.run.name, "captions": rows, "unreadable": unreadable, **page}
 
 
@@ -124,12 +132,6 @@ class Gallery:
     def __init__(self, folder: Location, run_name: str) -> None:
         self.folder, self.run_name = folder, run_name
         self._figures: list[dict[str, object]] = []
-        self.write_page()  # fails before any work is done if the folder cannot be written
-
-    @property
-    def page(self) -> Location:
-        """Returns the location of the HTML page."""
-        return self.folder / "index.html"
 
     def add(self, image: str, pixels: np.ndarray, caption: Caption) -> Location:
         """Writes the attention picture of one image and returns its location.
@@ -137,8 +139,7 @@ class Gallery:
         The picture appears on the page at the next `write_page`.
         """
         stem = re.sub(r"[^\w-]+", "_", PurePosixPath(image).stem, flags=re.ASCII)[:80]
-        # The number keeps a picture from overwriting the image, or another picture of that name.
-        name = f"{len(self._figures) + 1:05d}-{stem}.png"
+        name = f"{len(self._figures) + 1:05d}-{stem}.png"  # two images may have one name
         (self.folder / name).write_bytes(attention_picture(pixels, caption.words))
         self._figures.append(
             {
@@ -159,5 +160,4 @@ class Gallery:
         page = template.render(
             run=self.run_name, figures=self._figures, tile=TILE, label=LABEL_HEIGHT, font=FONT_SIZE
         )
-        with access_errors(self.folder, "write to"):
-            self.page.write_bytes(page.encode())
+        (self.folder / _PAGE).write_bytes(page.encode())

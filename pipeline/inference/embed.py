@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -16,15 +17,15 @@ from pipeline.errors import UsageError
 from pipeline.inference.dataset_input import choose_split, require_images_or_dataset
 from pipeline.inference.embed_dataset import embed_dataset
 from pipeline.inference.embedder import Embedder
-from pipeline.inference.embedding_files import write_embeddings
+from pipeline.inference.embedding_files import EmbeddingWriter
 from pipeline.inference.image_model import require_readable
 from pipeline.inference.matching import Matcher, load_matcher
-from pipeline.io.overwriting import require_no_input, require_writable_file
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_settings import require_image_size
 from pipeline.model.backbone_sources import BackboneSource, find_backbone
 from pipeline.runtime.compute import Compute
+from pipeline.runtime.outputs import Output, Writer
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ def embed(
     joint: bool,
     batch_size: int,
     compute: Compute,
+    overwrite: bool,
 ) -> dict[str, Any]:
     """Embeds the images or a split of a dataset into `out`, and returns what was written.
 
@@ -50,8 +52,6 @@ def embed(
     require_images_or_dataset(bool(images), dataset, split)
     if not out.name.lower().endswith(".parquet"):
         raise UsageError(f"--out {out} will be a Parquet file. End its name with .parquet.")
-    require_no_input(out, images)
-    require_writable_file(out)
     source = find_backbone(backbone, storage, config)
     _require_model_settings_apply(source, config, given_keys)
     embedder = _load_embedder(source, config, set(given_keys) - set(config.auto), joint)
@@ -65,14 +65,18 @@ def embed(
         )
         origin = {"dataset": dataset, "split": split, "content": stored.checksums}
         description = embedder.describe(source.label, origin)
+        outputs = Writer("embed", storage, overwrite)
         count, unreadable = embed_dataset(
-            embedder, description, source.run, subset, out, storage, config, batch_size, compute
+            embedder, description, source.run, subset, out, outputs, config, batch_size, compute
         )
     else:
         samples, workers = list_images(images), config.data.loader_workers
         embedder = embedder.fitted_to(samples, setting="data.value_range").to_best_device()
         description = embedder.describe(source.label, {"folder": os.getcwd()})
-        with write_embeddings(out, description) as writer:
+        with (
+            Writer("embed", storage, overwrite, images, samples).staged(Output.file(out)) as staged,
+            closing(EmbeddingWriter(staged / out.name, description)) as writer,
+        ):
             for position, vector in embedder.map(
                 samples, batch_size, writer.unreadable, progress="Embedding", workers=workers
             ):

@@ -1,9 +1,12 @@
 """Embeds a sharded dataset over the cluster, with a part for each shard so that it resumes."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -17,19 +20,20 @@ from pipeline.inference.embedding_files import (
     MOST_UNREADABLE_STORED,
     Description,
     EmbeddingFile,
-    write_embeddings,
+    EmbeddingWriter,
 )
 from pipeline.inference.image_model import Unreadable, require_readable
 from pipeline.inference.matching import load_matcher
 from pipeline.io.progress import progress_bar
 from pipeline.io.serialization import fingerprint
-from pipeline.io.storage import Location, require_writable
+from pipeline.io.storage import Location, access_errors, require_writable
 from pipeline.model.formats.external import read_backbone
 from pipeline.model.formats.native import save_backbone
 from pipeline.runs.lease import lease
 from pipeline.runs.needs import write_needs
 from pipeline.runs.run import Run
 from pipeline.runtime.compute import Compute
+from pipeline.runtime.outputs import Output, Writer
 
 log = logging.getLogger(__name__)
 
@@ -88,11 +92,15 @@ class _Job:
         embedder, workers = embedder.to_best_device(), self.data.loader_workers
         for position, shard in shards:
             images = StoredImages(shard, self.data)
-            with write_embeddings(self.part(position), self.description) as writer:
-                vectors = embedder.map(images, self.batch_size, writer.unreadable, workers=workers)
-                for number, vector in vectors:
-                    writer.add([images[number].path], vector)
-                    advance(1)
+            with tempfile.NamedTemporaryFile() as part:
+                with closing(EmbeddingWriter(Path(part.name), self.description)) as writer:
+                    vectors = embedder.map(
+                        images, self.batch_size, writer.unreadable, workers=workers
+                    )
+                    for number, vector in vectors:
+                        writer.add([images[number].path], vector)
+                        advance(1)
+                self.part(position).upload(Path(part.name))
             advance(len(writer.unreadable))
 
 
@@ -102,7 +110,7 @@ def embed_dataset(
     run: Run | None,
     subset: Subset,
     out: Location,
-    storage: Location,
+    outputs: Writer,
     config: Config,
     batch_size: int,
     compute: Compute,
@@ -112,13 +120,17 @@ def embed_dataset(
     `run` made the backbone, if one did. Returns the number of images in the file, and those that
     could not be read.
     """
-    if stored := _finished(out, description, len(subset)):
+    with access_errors(out, "read"):
+        stored = _finished(out, description, len(subset))
+    if stored:
         log.info("%s already holds these embeddings.", out)
         return stored.images, stored.unreadable
-    joint = run if embedder.joint else None
+    joint, storage = run if embedder.joint else None, outputs.storage
     job = _Job(description, embedder.preprocessing, joint, config.data, batch_size, storage)
     require_writable(storage)
-    with lease(job.folder, "the same embedding", wait=True):
+    with ExitStack() as leased, ExitStack() as output:
+        staged = output.enter_context(outputs.staged(Output.file(out)))
+        leased.enter_context(lease(job.folder, "the same embedding", wait=True))
         write_needs(job.folder, storage, [subset.folder, *([joint.location] if joint else [])])
         present = set(job.folder.names())
         missing = [
@@ -133,7 +145,8 @@ def embed_dataset(
                 job.write_parts(embedder, missing, advance)
         elif missing:
             _embed_on_cluster(job, embedder, missing, config, compute)
-        result = _join_parts(job, subset, out)
+        result = _join_parts(job, subset, staged / out.name)
+        output.close()  # the parts stay until the file is in its place
         job.folder.delete_folder()
     return result
 
@@ -184,10 +197,10 @@ def _embed_in_task(job: _Job, shards: Shards) -> int:
     return _images_in(shards)
 
 
-def _join_parts(job: _Job, subset: Subset, out: Location) -> tuple[int, Unreadable]:
+def _join_parts(job: _Job, subset: Subset, out: Path) -> tuple[int, Unreadable]:
     """Copies the parts into one file, in the order of the shards. A damaged one is deleted."""
     with (
-        write_embeddings(out, job.description) as writer,
+        closing(EmbeddingWriter(out, job.description)) as writer,
         progress_bar("Joining", len(subset)) as advance,
     ):
         for position, size in enumerate(subset.sizes):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +14,6 @@ import pyarrow.parquet as pq
 
 from pipeline.errors import DamagedError, UsageError
 from pipeline.inference.image_model import Unreadable
-from pipeline.io.overwriting import staged_file
 from pipeline.io.storage import Location, access_errors
 
 FORMAT_VERSION = 1
@@ -92,16 +90,6 @@ class EmbeddingWriter:
             values = pa.array(np.concatenate(vectors), pa.float32())
             lists = pa.FixedSizeListArray.from_arrays(values, self._description.dimensions)
             self._parquet.write_table(pa.table([names, lists], schema=self._schema))
-
-
-@contextmanager
-def write_embeddings(file: Location, description: Description) -> Iterator[EmbeddingWriter]:
-    """Yields a writer. The file appears, whole, only if the block succeeds."""
-    with (
-        staged_file(file, "embeddings") as path,
-        closing(EmbeddingWriter(path, description)) as writer,
-    ):
-        yield writer
 
 
 @dataclass(frozen=True)

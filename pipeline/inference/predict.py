@@ -1,12 +1,12 @@
 """`virtex predict`: runs a finished run's classifier or detector on images."""
 
-import io
 import logging
 import os
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from PIL import Image
@@ -18,14 +18,9 @@ from pipeline.errors import UsageError
 from pipeline.inference.image_model import Unreadable, require_readable
 from pipeline.inference.prediction_files import as_coco, as_csv, as_json, findings
 from pipeline.inference.predictor import Prediction, load_predictor
-from pipeline.io.overwriting import (
-    is_same_place,
-    require_no_input,
-    require_writable_file,
-    staged_file,
-)
 from pipeline.io.storage import Location, access_errors
 from pipeline.runs.run import Run
+from pipeline.runtime.outputs import Output, Writer, require_outside_images
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +29,7 @@ SHOWN_SCORE = 0.5
 """Without `--min-score`, pictures and printed lines show the objects that score this or more."""
 MOST_RETURNED = 100_000
 """With `--out`, more labels and objects than this are in the file alone."""
+_PICTURE = r"\d{5,}-[\w-]*\.jpg"
 
 
 def predict(
@@ -49,18 +45,15 @@ def predict(
     ids: Location | None = None,
     batch_size: int | None = None,
     value_range: Sequence[float] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Predicts on the images, and writes the predictions to `out` and pictures to `draw`."""
     if not images:
         order = " Put them before --labels, which takes every argument after it." if labels else ""
         raise UsageError(f"Name the images or folders to predict on.{order}")
     file_format = _choose_format(out, file_format, ids)
-    for file in filter(None, (out, draw and draw / "picture.jpg")):
-        require_writable_file(file)
-    if out:
-        require_no_input(out, [*images, *labels, ids])
     if draw:
-        _warn_of_pictures_among_images(draw, images)
+        require_outside_images(draw, images)
     run = Run.open(storage, run_name)
     predictor = load_predictor(run, _label_names(labels) if labels else ())
     if min_score is not None and predictor.kind != "detector":
@@ -71,16 +64,18 @@ def predict(
     returned: list[Prediction] | None = []
     unreadable: Unreadable = []
 
-    def rows() -> Iterator[tuple[int, Prediction]]:
+    def rows(pictures: Path | None) -> Iterator[tuple[int, Prediction]]:
         nonlocal returned
         count = 0
         for position, found in predictor.map(samples, size, unreadable, progress="Predicting"):
             image = samples[position]
             row = {"image": image.path, **_with_min_score(found, min_score or 0)}
-            if draw:
+            if draw and pictures:
                 shown = _with_min_score(found, SHOWN_SCORE if min_score is None else min_score)
                 picture = predictor.draw(predictor.preprocessing.decode(image.read()), shown)
-                row["picture"] = _save_picture(picture, draw, position + 1, image.path)
+                row["picture"] = str(
+                    draw / _save_picture(picture, pictures, position + 1, image.path)
+                )
             count += len(findings(row)) or 1
             if out and count > MOST_RETURNED:
                 returned = None
@@ -89,19 +84,21 @@ def predict(
             yield position, row
         require_readable(len(samples) - len(unreadable))
 
-    if out:
-        text = {
-            "json": as_json(rows(), run.name, unreadable),
-            "csv": as_csv(rows(), predictor),
-            "coco": as_coco(rows(), predictor, samples, ids),
-        }[file_format]
-        with (
-            staged_file(out, "predictions") as path,
-            path.open("w", encoding="utf-8", errors="replace", newline="") as written,
-        ):
-            written.writelines(text)
-    else:
-        deque(rows(), maxlen=0)
+    writer = Writer("predict", storage, overwrite, [*images, *labels, ids], samples)
+    with ExitStack() as outputs:
+        file = outputs.enter_context(writer.staged(Output.file(out))) / out.name if out else None
+        pictures = draw and Output.inside(draw, pattern=_PICTURE)
+        drawn = outputs.enter_context(writer.staged(pictures)) if pictures else None
+        if file:
+            text = {
+                "json": as_json(rows(drawn), run.name, unreadable),
+                "csv": as_csv(rows(drawn), predictor),
+                "coco": as_coco(rows(drawn), predictor, samples, ids),
+            }[file_format]
+            with file.open("w", encoding="utf-8", errors="replace", newline="") as written:
+                written.writelines(text)
+        else:
+            deque(rows(drawn), maxlen=0)
     if draw:
         log.info("Pictures: %s", draw)
     return {
@@ -114,26 +111,12 @@ def predict(
     }
 
 
-def _save_picture(picture: Image.Image, folder: Location, number: int, name: str) -> str:
-    """Writes the picture of an image's prediction, and returns its path."""
-    picture.convert("RGB").save(content := io.BytesIO(), "JPEG", quality=90)
+def _save_picture(picture: Image.Image, folder: Path, number: int, name: str) -> str:
+    """Writes the picture of an image's prediction, and returns its file name."""
     stem = re.sub(r"[^\w-]+", "_", PurePosixPath(name).stem)[:50]
-    # The number keeps a picture from overwriting the image, or another picture of that name.
-    file = folder / f"{number:05d}-{stem}.jpg"
-    with access_errors(folder, "write to"):
-        file.write_bytes(content.getvalue())
-    return str(file)
-
-
-def _warn_of_pictures_among_images(draw: Location, images: Sequence[Given]) -> None:
-    """Warns if the pictures go into a folder of the images, where they pass for images."""
-    for folder in (Location.parse(each) for each in images if isinstance(each, str | os.PathLike)):
-        if is_same_place(draw, folder) or str(draw).startswith(f"{str(folder).rstrip('/')}/"):
-            log.warning(
-                "--draw %s is inside %s, so later commands will read the drawn pictures as input "
-                "images.",
-                *(draw, folder),
-            )
+    file = folder / f"{number:05d}-{stem}.jpg"  # two images may have one name
+    picture.convert("RGB").save(file, "JPEG", quality=90)
+    return file.name
 
 
 def _with_min_score(prediction: Prediction, least: float) -> Prediction:

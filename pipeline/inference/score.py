@@ -18,8 +18,13 @@ MAX_CAPTION_CHARACTERS = 10_000
 _ROW = '{"image_id": 42, "caption": "a dog"}'
 
 
-def score(results: Location, references: Location, *, spice: bool = False) -> dict[str, Any]:
-    """Returns the scores of the images that both files have, and the ids of all others."""
+def score(
+    results: Location, references: Location, *, spice: bool = False, subset: bool = False
+) -> dict[str, Any]:
+    """Returns the scores of the references' images, and the ids that only one file has.
+
+    Only with `subset` may the results lack some of those images.
+    """
     if spice:
         require_spice()
     written, expected = read_results(results), read_references(references)
@@ -33,10 +38,11 @@ def score(results: Location, references: Location, *, spice: bool = False) -> di
         )
     missing = [key for key in expected if key not in written]
     unknown = [key for key in written if key not in expected]
-    if missing:
-        log.warning(
-            "%s is missing %d of the %d images with references, which are not scored: %s.",
-            *(results, len(missing), len(expected), shortened_list(missing)),
+    if missing and not subset:
+        raise UsageError(
+            f"{results} has no caption for {len(missing):,} of the {len(expected):,} images of "
+            f"{references}: {shortened_list(missing)}. Caption them too or, if you mean to score "
+            "only a part, add --subset."
         )
     if unknown:
         log.warning(

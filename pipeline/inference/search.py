@@ -7,7 +7,7 @@ import logging
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import resources
@@ -32,10 +32,10 @@ from pipeline.inference.image_model import ImageModel, Unreadable, require_reada
 from pipeline.inference.map_images import require_finite
 from pipeline.inference.matching import Matcher, load_matcher
 from pipeline.inference.queries import Query
-from pipeline.io.overwriting import require_writable_file
 from pipeline.io.progress import progress_bar
-from pipeline.io.storage import Location, access_errors
+from pipeline.io.storage import Location
 from pipeline.runs.run import Run
+from pipeline.runtime.outputs import Output, Writer
 from pipeline.train.loader import Batch
 from pipeline.train.world import World
 
@@ -76,6 +76,7 @@ def search(
     html: Location | None,
     batch_size: int,
     value_range: Sequence[float] | None,
+    overwrite: bool,
 ) -> dict[str, Any]:
     """Returns the `top` images that match the text, best first, and writes their page to `html`."""
     if not isinstance(text, str):
@@ -90,7 +91,6 @@ def search(
             raise UsageError(f"--html {html} will be a web page. End its name with .html.")
         if top > MOST_SHOWN:
             raise UsageError(f"--html shows up to {MOST_SHOWN:,} matches. Lower --top.")
-        require_writable_file(html)
     run = Run.open(storage, run_name)
     matcher = load_matcher(run, World.single_process().device)
     files, others = [], []
@@ -107,22 +107,23 @@ def search(
         *(_score_file(file, matcher, query) for file in files),
         (_Match(image.path, score, image) for n, score in scores for image in [samples[n]]),
     )
-    best = heapq.nlargest(top, matches, attrgetter("score"))
-    require_readable(len(best))
-    result = {
-        "run": run.name,
-        "text": text,
-        "scoring": matcher.scoring,
-        "images": len(samples) + sum(file.images for file in files) - len(unreadable),
-        "matches": [{"image": match.image, "score": match.score} for match in best],
-        "unreadable": unreadable,
-        "unknown_words": list(query.unknown_words),
-    }
-    if html:
-        page = _page(result, best, storage, scorer.preprocessing)
-        with access_errors(html, "write"):
-            html.write_bytes(page.encode(errors="replace"))
-        result["html"] = str(html)
+    writer = Writer("search", storage, overwrite, images, samples)
+    with writer.staged(Output.file(html)) if html else nullcontext() as staged:
+        best = heapq.nlargest(top, matches, attrgetter("score"))
+        require_readable(len(best))
+        result = {
+            "run": run.name,
+            "text": text,
+            "scoring": matcher.scoring,
+            "images": len(samples) + sum(file.images for file in files) - len(unreadable),
+            "matches": [{"image": match.image, "score": match.score} for match in best],
+            "unreadable": unreadable,
+            "unknown_words": list(query.unknown_words),
+        }
+        if html and staged:
+            page = _page(result, best, storage, scorer.preprocessing)
+            (staged / html.name).write_bytes(page.encode(errors="replace"))
+            result["html"] = str(html)
     return result
 
 

@@ -12,7 +12,7 @@ from pipeline.data.shards.batches import Mixture, parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, Split
 from pipeline.data.shards.read import MOST_COMPARED, Subset
 from pipeline.data.tokenizer import Tokenizer
-from pipeline.errors import PipelineError, UsageError, disk_full_errors
+from pipeline.errors import PipelineError, UsageError
 from pipeline.inspection.excerpt import Excerpt, Limits
 from pipeline.inspection.images import describe_images
 from pipeline.inspection.page import findings, render_inspection, summary_lines, visible
@@ -23,6 +23,7 @@ from pipeline.model.objectives import objective_class
 from pipeline.pretrain.datasets import find_captions, splits_read
 from pipeline.pretrain.vocabulary import find_tokenizer, train_tokenizer
 from pipeline.pretrain.warm_start import WarmStart, find_warm_start
+from pipeline.runtime.outputs import Output, Writer
 from pipeline.train.corpus import open_corpus, other_mixture_datasets, splits_used
 
 LIMITS = Limits()
@@ -48,26 +49,24 @@ class _ReadOnce(DatasetFolder):
         return self._stored
 
 
-def inspect(recipe: str, config: Config, storage: Location, out: Location) -> dict[str, Any]:
+def inspect(
+    recipe: str, config: Config, storage: Location, out: Location, overwrite: bool
+) -> dict[str, Any]:
     """Describes the dataset or mixture of `data.dataset`, and writes the page into `out`."""
     if not config.data.dataset:
         raise UsageError("Name a dataset. `virtex status` lists them.")
-    with access_errors(out, "write the page to"):
-        if out.is_file():
-            raise UsageError(f"{out} is a file. Give --out a folder.")
     with _visible_errors():
         with access_errors(storage, "read the storage"):
             first = _first_dataset(config, storage)
-        result = _describe(recipe, config, first)
-    result["warnings"] = findings(result)
-    names = "+".join(dataset["name"] for dataset in result["datasets"])
-    page = out / f"inspect-{names.encode()[:200].decode(errors='ignore')}.html"
-    html = render_inspection(result)
-    with access_errors(out, "write the page to"), disk_full_errors():
-        page.write_bytes(html.encode())
+        names = "+".join(parse_shares(config.data.dataset))
+        page = f"inspect-{names.encode()[:200].decode(errors='ignore')}.html"
+        with Writer("inspect", storage, overwrite).staged(Output.inside(out, page)) as staged:
+            result = _describe(recipe, config, first)
+            result["warnings"] = findings(result)
+            (staged / page).write_bytes(render_inspection(result).encode())
     for sample in result["samples"]:
         del sample["picture"], sample["original"]
-    return {"html": str(page), **result, "summary": summary_lines(result)}
+    return {"html": str(out / page), **result, "summary": summary_lines(result)}
 
 
 def _first_dataset(config: Config, storage: Location) -> DatasetFolder:

@@ -296,6 +296,18 @@ class Location:
         else:
             self._request(lambda: self.fs.put_file(str(source), self.path))
 
+    def move_to(self, target: Location) -> None:
+        """Moves the file within its file system, or uploads a local file. Both are atomic."""
+        if self.is_local and not target.is_local:
+            target.upload(Path(self.path))
+        elif self.has_real_folders:
+            self._request(lambda: self.fs.makedirs(target.parent.path, exist_ok=True))
+            rename = os.replace if self.is_local else self.fs.mv
+            self._request(lambda: rename(self.path, target.path))
+        else:  # not fs.mv, which takes a name for a pattern
+            self._request(lambda: self.fs.cp_file(self.path, target.path))
+            self.delete()
+
     def create(self, content: bytes) -> None:
         """Writes a new file, and raises FileExistsError if it exists.
 

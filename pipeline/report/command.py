@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pipeline.config import TrackingConfig
-from pipeline.errors import UsageError, count_with_noun, disk_full_errors, shortened_list
+from pipeline.errors import UsageError, count_with_noun, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location, access_errors
 from pipeline.recipes.keys import PRETRAIN, SWEEP
@@ -36,6 +36,7 @@ from pipeline.report.paper import (
 from pipeline.report.runs import ReportedRun, Runs, group_runs, read_runs, select_runs
 from pipeline.report.scores import metric_title
 from pipeline.report.sweeps import ablations_section, efficiency_section
+from pipeline.runtime.outputs import Output, Writer
 from pipeline.tracking.report_upload import log_report
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ def report(
     only: Collection[str] | None = None,
     experiment: str = TrackingConfig.experiment,
     hours: AnnotationHours = AnnotationHours(),  # noqa: B008 (it is frozen)
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Writes the report's three files to `out`, logs them to MLflow, and returns a summary.
 
@@ -68,17 +70,15 @@ def report(
         )
     for name, why in unreadable.items():
         log.warning("%s is left out of the report. %s", name, why)
-    document = _document(storage, found, unreadable, hours, chosen)
-    files = {
-        FILES["html"]: render_html(document).encode(),
-        FILES["markdown"]: render_markdown(document, FILES["html"]).encode(),
-        FILES["csv"]: render_csv(document).encode(),
-    }
-    with access_errors(out, "write the report to"), disk_full_errors():
-        if out.is_file():
-            raise UsageError(f"{out} is a file. Give --out a folder.")
+    with Writer("report", storage, overwrite).staged(Output.inside(out, *FILES.values())) as staged:
+        document = _document(storage, found, unreadable, hours, chosen)
+        files = {
+            FILES["html"]: render_html(document).encode(),
+            FILES["markdown"]: render_markdown(document, FILES["html"]).encode(),
+            FILES["csv"]: render_csv(document).encode(),
+        }
         for name, content in files.items():
-            (out / name).write_bytes(content)
+            (staged / name).write_bytes(content)
     scope = {"runs": chosen} if chosen else None if only is None else sorted(set(only))
     report_key = fingerprint([str(storage), scope])
     return {

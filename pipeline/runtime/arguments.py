@@ -146,6 +146,9 @@ Storage = Annotated[
 ]
 Local = Annotated[bool, Arg("", "never start or join Ray: one worker, in this process")]
 Yes = Annotated[bool, Arg("", "remove without asking")]
+Overwrite = Annotated[
+    bool, Arg("", "also replace files that this command did not write, or that have been edited")
+]
 RecipeName = Annotated[
     PathOrUrl | None,
     Arg(

@@ -262,7 +262,8 @@ def _report_stage(stages: list[Stage], config: Config, storage: Location) -> Sta
         return result | {"html": str(page)}
 
     def write(compute: Compute) -> None:
-        files = report(storage, folder, only=names, experiment=config.tracking.experiment)
+        experiment = config.tracking.experiment
+        files = report(storage, folder, only=names, experiment=experiment, overwrite=True)
         marker.write_json(files | {"format_version": REPORT_FORMAT_VERSION, "made_from": runs()})
 
     return Stage(folder.name, "report", names, stored, write)

@@ -115,12 +115,12 @@ def test_the_config_lines_are_printed_and_written_beside_a_url(virtex, tmp_path)
 @pytest.mark.parametrize(
     ("out", "more", "message"),
     [
-        (".", ["--format=torchvision"], "is a folder"),
-        ("new/", ["--format=torchvision"], "is a folder"),
-        ("file/out.pth", ["--format=torchvision"], "Cannot write"),
-        ("out.safetensors", ["--format=detectron2"], "End the name with .pkl or .pth"),
-        ("out.pth", ["--format=torchvision", "--architecture=resnet50"], "is a resnet18"),
-        ("out.pth", ["--format=caffe"], "invalid choice"),
+        (".", ["--format=torchvision"], "folder"),
+        ("new/", ["--format=torchvision"], "new/"),
+        ("file/out.pth", ["--format=torchvision"], "file/out.pth"),
+        ("out.safetensors", ["--format=detectron2"], ".pkl"),
+        ("out.pth", ["--format=torchvision", "--architecture=resnet50"], "resnet18"),
+        ("out.pth", ["--format=caffe"], "caffe"),
     ],
 )
 def test_a_bad_request_is_refused_and_writes_nothing(pretrained, tmp_path, out, more, message):
@@ -129,19 +129,17 @@ def test_a_bad_request_is_refused_and_writes_nothing(pretrained, tmp_path, out, 
     assert [file.name for file in tmp_path.iterdir()] == ["file"]
 
 
-def test_a_backbone_is_not_exported_over_itself(pretrained):
-    own = pretrained.storage / "runs/base/backbone.safetensors"
-    for name in ("base", own):
-        assert (
-            "the backbone itself" in pretrained("export", name, own, "--format=torchvision").refusal
-        )
+def test_the_config_lines_keep_a_relative_path(pretrained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert pretrained("export", "base", "a/b.pkl", "--format=detectron2").status == 0
+    assert yaml.safe_load((tmp_path / "a/b.pkl.yaml").read_text())["MODEL"]["WEIGHTS"] == "a/b.pkl"
 
 
 @pytest.mark.parametrize("name", ["out.pkl", "out.pth"])
 def test_weights_for_detectron2_are_refused_as_a_backbone_by_name(pretrained, tmp_path, name):
     assert pretrained("export", "base", tmp_path / name, "--format=detectron2", "--json").json
     again = pretrained("export", tmp_path / name, tmp_path / "back.pth", "--format=torchvision")
-    assert "holds weights for detectron2" in again.refusal
+    assert name in again.refusal and "detectron2" in again.refusal
 
 
 def test_an_export_replaces_no_runs_weights_and_no_file_of_its_source(pretrained, tmp_path):
@@ -149,10 +147,14 @@ def test_an_export_replaces_no_runs_weights_and_no_file_of_its_source(pretrained
     assert pretrained("export", "base", tmp_path / "timm", "--format=timm", "--json").json
     for source, out in (
         (tmp_path / "timm", tmp_path / "timm/model.safetensors"),
+        (link / "runs/base/backbone.safetensors", link / "runs/base/backbone.safetensors"),
         ("base", link / "runs/base/backbone.safetensors"),
         ("base", link / "runs/base/model.safetensors"),
         (tmp_path / "timm", pretrained.storage / "runs/base/backbone.safetensors"),
     ):
         before = out.read_bytes()
-        assert "another place" in pretrained("export", source, out, "--format=torchvision").refusal
+        assert (
+            out.name
+            in pretrained("export", source, out, "--format=torchvision", "--overwrite").refusal
+        )
         assert out.read_bytes() == before

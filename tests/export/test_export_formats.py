@@ -150,7 +150,18 @@ def test_exports_carry_the_classes_and_the_preprocessing_of_the_run(elsewhere):
     assert (steps["image_size"], steps["crop"], steps["pooling"]) == (42, 0.9, "token")
     for card in ("timm/README.md", "mlflow/README.md", "onnx/model.onnx.md"):
         assert card_header(root / "vit" / card)["virtex"]["preprocessing"] == steps
-    assert str(REPOSITORY).encode() not in (root / "vit/onnx/model.onnx").read_bytes()
+
+
+def assert_names_no_place(root, *places):
+    for file in root.rglob("*"):
+        if file.is_file() and file.suffix != ".pyc":
+            content = file.read_bytes()
+            assert not [each for each in places if str(each).encode() in content], file
+
+
+def test_no_exported_file_names_a_local_path(elsewhere):
+    *_, root = elsewhere
+    assert_names_no_place(root, root.parent, REPOSITORY, sys.prefix, ".virtex-")
 
 
 @pytest.mark.parametrize("name", ["cnn", "vit", "classifier"])
@@ -219,7 +230,7 @@ def test_a_head_on_unit_features_is_exported_where_it_fits(own_store, tmp_path):
     model.head_spec = HeadSpec(unit_features=True, multilabel=True)
     save_classifier(model, run.model)
     finished = own_store("export", "shapes", tmp_path / "timm", "--format=timm", "--json")
-    assert finished.json["part"] == "backbone" and "cannot hold the classifier" in finished.err
+    assert finished.json["part"] == "backbone" and "onnx" in finished.err
     assert own_store("export", "shapes", tmp_path / "m", "--format=mlflow", "--json").json
     table = load_pyfunc(tmp_path / "m").predict({"image": [photograph()]})
     expected = model.scores(torch.tensor(ours(model, photograph())))[0]
@@ -276,6 +287,7 @@ def assert_logged_once_and_registered(virtex, out):
     assert (run.info.run_name, run.info.run_id) == ("shapes", result["mlflow_run_id"])
     assert [output.model_id for output in run.outputs.model_outputs] == [logged.model_id]
     assert logged.status == "READY" and logged.params["data.image_size"] == "42"
+    assert_names_no_place(out, virtex.storage, logged.artifact_location)
     assert load_pyfunc(out).metadata.run_id == run.info.run_id
 
     version = mlflow.register_model(result["model_uri"], name := f"shapes-{logged.model_id}")
@@ -322,7 +334,7 @@ def test_the_card_gives_the_data_recipe_scores_start_and_licence(own_store, tmp_
     text = card("shapes")
     assert f"`top1` {top1:.4g}" in text and "- Recipe: `smoke`" in text
     assert "40 training images" in text and "generated scenes" in text
-    assert "### `vit`, which the run above started from" in text and "/start`" in text
+    assert "### `vit`, which the run above started from" in text and "`start`" in text
     assert "`apache-2.0`" in text
     assert f"## Transfer scores\n\n- `shapes`: `top1` {top1:.4g}" in card("vit")
 
@@ -352,12 +364,18 @@ def test_a_card_holds_no_secret_and_users_text_stays_text(own_store, tmp_path):
     record = (run.location / "run.json").read_json()  # as release 0.1.0 stored it, with secrets
     record["about"]["data"] = "https://me:hunter2@example.com/data?X-Amz-Signature=hunter2"
     record["settings"]["model.options.api_key"] = "hunter2"
+    record["about"] |= {"backbone_run": None, "backbone_kind": "folder"}
+    record["about"]["backbone_label"] = "s3://hunter2"
+    record["settings"]["model.options.service"] = ["hunter2"]
+    record["settings"]["model.backbone_args.a"] = "/home/hunter2/"
+    record["settings"]["detection.options"] = ["MODEL.WEIGHTS=hunter2/a.pkl"]
     record["recipe"] = text
     (run.location / "run.json").write_json(record)
     assert own_store("export", "shapes", tmp_path / "out", "--format=timm").status == 0
     card = (tmp_path / "out/README.md").read_text()
     page = MarkdownIt().render(card)
-    assert "hunter2" not in card and "example.com/data" in card
+    assert "hunter2" not in card and "example.com" not in card
+    assert "`data`" in card and "MODEL.WEIGHTS=a.pkl" in card
     assert page.count("<code>`a`` # &lt;img src=x&gt; [b](c) *d* | {{ 7 * 7 }}`</code>") == 2
     assert (json.loads((tmp_path / "out/config.json").read_text()))["label_names"][0] == text
 
@@ -389,26 +407,26 @@ def test_a_folder_is_written_to_a_url_and_replaces_an_earlier_export(store, tmp_
     stored = (Location.parse(out) / "model.safetensors").read_bytes()
     assert "head.weight" not in safetensors.torch.load(stored)
     assert pipeline.load_backbone(out).spec.image_size == 56
-    assert "not an earlier mlflow export" in store("export", "vit", out, "--format=mlflow").refusal
-    assert "the backbone itself" in store("export", out, out, "--format=timm").refusal
+    assert "--overwrite" in store("export", "vit", out, "--format=mlflow").refusal
+    assert "config.json" in store("export", out, out, "--format=timm", "--overwrite").refusal
     Location.parse(out).delete_folder()
 
 
 @pytest.mark.parametrize(
     ("name", "out", "more", "message"),
     [
-        ("vit", ".", ["--format=timm"], "not an earlier timm export"),
-        ("vit", "README.md", ["--format=mlflow"], "is a file"),
-        ("vit", ".", ["--format=onnx"], "Name a file, as"),
-        ("vit", "README.md/out", ["--format=timm"], "Cannot write"),
-        ("vit", "out", ["--format=timm", "--part=classifier"], "not a classification run"),
-        ("vit", "out", ["--format=timm", "--image-size=50"], "Sizes that work include 42, 56"),
-        ("vit", "out", ["--format=timm", "--image-size=0"], "from 32 to"),
+        ("vit", ".", ["--format=timm"], "README.md"),
+        ("vit", "README.md", ["--format=mlflow"], "README.md"),
+        ("vit", ".", ["--format=onnx"], "folder"),
+        ("vit", "README.md/out", ["--format=timm"], "README.md/out"),
+        ("vit", "out", ["--format=timm", "--part=classifier"], "--part"),
+        ("vit", "out", ["--format=timm", "--image-size=50"], "42, 56"),
+        ("vit", "out", ["--format=timm", "--image-size=0"], "--image-size"),
         (
             "random",
             "o",
             ["--format=torchvision", "--architecture=resnet18", "--image-size=64"],
-            "has no",
+            "--image-size",
         ),
     ],
 )
@@ -421,7 +439,7 @@ def test_a_bad_request_is_refused_and_writes_nothing(store, tmp_path, name, out,
 def test_without_the_extra_onnx_says_how_to_install_it(store, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     refusal = store("export", "vit", tmp_path / "a.onnx", "--format=onnx").refusal
-    assert "needs onnxruntime" in refusal and "pip install 'virtex-pipeline[onnx]'" in refusal
+    assert "onnxruntime" in refusal and "virtex-pipeline[onnx]" in refusal
 
 
 @pytest.mark.parametrize("file_format", ["timm", "onnx"])
@@ -434,5 +452,5 @@ def test_an_export_that_computes_something_else_is_not_written(
     other.network.blocks[0] = torch.nn.Identity()
     monkeypatch.setattr(onnx_format, "_traceable", lambda _: other)
     finished = store("export", "vit", tmp_path / "out", "--format", file_format)
-    assert finished.status == 1 and "differ from ours" in finished.err
+    assert finished.status == 1 and "--format" in finished.err
     assert not list(tmp_path.iterdir())

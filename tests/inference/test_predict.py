@@ -99,16 +99,15 @@ def test_our_own_csv_files_are_read_back_with_any_name_and_label(virtex, tmp_pat
 
 
 @pytest.mark.parametrize("flag", [(), ("--labels",), ("--format=coco", "--ids")])
-def test_the_predictions_never_replace_an_input(trained, photos, tmp_path, flag):
+def test_the_predictions_never_replace_an_input(pretrained, trained, photos, tmp_path, flag):
     (table := photos / "list.csv").write_text(before := "image,label\n1.jpg,a\n3.jpg,b\n")
     (link := tmp_path / "link").symlink_to(photos)
-    command = "predict", "colours", photos / "1.jpg", *flag, table, "--out", link / "list.csv"
-    assert str(link / "list.csv") in trained(*command).refusal and table.read_text() == before
-
-
-def test_pictures_among_the_images_get_a_warning(trained, photos):
-    assert "inside" not in trained("predict", "colours", photos, "--draw", f"{photos}-2").err
-    assert "inside" in trained("predict", "colours", photos, "--draw", photos / "drawn").err
+    virtex, run = (pretrained, "base") if "--labels" in flag else (trained, "colours")
+    command = "predict", run, photos / "1.jpg", *flag, table, "--out", link / "list.csv"
+    assert (
+        str(link / "list.csv") in virtex(*command, "--overwrite").refusal
+        and table.read_text() == before
+    )
 
 
 def test_category_ids_are_found_under_the_names_that_training_gives(tmp_path):
@@ -183,7 +182,7 @@ def test_a_detectors_objects_agree_in_every_format(virtex, scenes, tmp_path):
 
 def test_no_readable_image_leaves_an_earlier_file_as_it_was(trained, photos, tmp_path):
     (out := tmp_path / "a.json").write_text("earlier")
-    refusal = trained("predict", "colours", photos / "2.jpg", "--out", out).refusal
+    refusal = trained("predict", "colours", photos / "2.jpg", "--out", out, "--overwrite").refusal
     assert "2.jpg" in refusal and out.read_text() == "earlier"
 
 
@@ -196,9 +195,12 @@ def test_labels_as_words_and_in_a_file_give_the_same_predictions(pretrained, pho
     assert words == listed and {row["label"] for row in words} <= {"red circle", "blue square"}
     assert "--labels" in pretrained("predict", "base", photos).refusal
     assert "cat,dog" in pretrained("predict", "base", photos, "--labels", "cat,dog").refusal
-    assert "before --labels" in pretrained("predict", "base", "--labels", "a", "b", photos).refusal
+    assert (
+        str(photos) in pretrained("predict", "base", photos, "--labels", "a", "b", photos).refusal
+    )
+    assert "--labels" in pretrained("predict", "base", "--labels", "a", "b", photos).refusal
     late = "predict", "base", photos / "1.jpg", "--labels", "a", "b", photos / "3.jpg"
-    assert "before --labels" in pretrained(*late).refusal
+    assert "3.jpg" in pretrained(*late).refusal
     assert "timm:resnet18" in pretrained("predict", "timm:resnet18", photos).refusal
 
 

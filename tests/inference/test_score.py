@@ -46,12 +46,12 @@ def test_captions_are_matched_by_id_not_by_order_or_type(score):
     assert score(rows({1: TEXTS[2], 2: TEXTS[3], 3: ""})).json["metrics"]["BLEU4"] < 1
 
 
-def test_missing_and_unknown_images_are_reported(score):
-    finished = score(rows({1: TEXTS[1], 2: TEXTS[2], 99: "a stray"}))
+def test_a_part_is_scored_only_on_request(score):
+    part = rows({1: TEXTS[1], 2: TEXTS[2], 99: "a stray"})
+    assert "--subset" in score(part).refusal
+    finished = score(part, "--subset")
     assert (finished.json["missing"], finished.json["unknown"]) == (["3"], ["99"])
-    assert finished.json["metrics"]["ROUGE_L"] == pytest.approx(100)
-    assert "missing 1 of the 3 images" in finished.err
-    assert "unknown to the references, and not scored: 99" in finished.err
+    assert finished.json["metrics"]["ROUGE_L"] == pytest.approx(100) and "99" in finished.err
 
 
 LANGUAGES = {
@@ -90,7 +90,7 @@ def test_chinese_is_scored_by_character(score):
 def test_accents_count_if_the_captions_show_that_text_is_kept(score, caption, bleu):
     finished = score(rows({1: caption}), references=rows({1: "con bò"}))
     assert finished.json["metrics"]["BLEU1"] == pytest.approx(bleu)
-    assert ("from the references, which changes 1 of 1" in finished.err) == (bleu == 100)
+    assert ("1 of 1" in finished.err) == (bleu == 100)
 
 
 def test_a_missing_accent_counts_if_the_tokenizer_is_known_to_keep_text():
@@ -99,23 +99,22 @@ def test_a_missing_accent_counts_if_the_tokenizer_is_known_to_keep_text():
 
 
 def test_one_image_has_no_cider(score):
-    finished = score(rows({1: TEXTS[1]}))
-    assert finished.json["metrics"]["CIDEr"] is None
-    assert "one image" in finished.err
+    finished = score(rows({1: TEXTS[1]}), "--subset")
+    assert finished.json["metrics"]["CIDEr"] is None and "CIDEr" in finished.err
 
 
 @pytest.mark.parametrize(
     ("results", "said"),
     [
         ('[{"image_id": 1,\n "caption": ', "results.json line 2"),
-        ([], "holds no results"),
-        ({"annotations": []}, "Give the results file first"),
-        ([{"image_id": 1, "caption": "a"}, {"id": 2}], 'entry 2 has no "image_id"'),
-        ([{"image_id": None, "caption": "a"}], 'entry 1 has the "image_id" None'),
-        (rows({1: ["a"]}), 'entry 1 has the "caption"'),
-        (rows({1: "a", "1": "b"}), "second caption for image 1"),
-        (rows({1: "a " * 10_000}), "20,000 characters"),
-        (rows({"a.jpg": "a"}), "no image id in common"),
+        ([], "results.json"),
+        ({"annotations": []}, "results.json"),
+        ([{"image_id": 1, "caption": "a"}, {"id": 2}], "entry 2"),
+        ([{"image_id": None, "caption": "a"}], "entry 1"),
+        (rows({1: ["a"]}), "entry 1"),
+        (rows({1: "a", "1": "b"}), "entry 2"),
+        (rows({1: "a " * 10_000}), "20,000"),
+        (rows({"a.jpg": "a"}), "a.jpg"),
     ],
 )
 def test_bad_results_are_explained(score, results, said):
@@ -125,9 +124,9 @@ def test_bad_results_are_explained(score, results, said):
 @pytest.mark.parametrize(
     ("references", "said"),
     [
-        ({"images": []}, "holds no references"),
-        ({"annotations": [{"image_id": 1, "bbox": []}]}, 'annotation 1 has no "caption"'),
-        ({"annotations": rows({1: "", 2: "."})}, "no words"),
+        ({"images": []}, "references.json"),
+        ({"annotations": [{"image_id": 1, "bbox": []}]}, "annotation 1"),
+        ({"annotations": rows({1: "", 2: ".", 3: ""})}, "reference"),
     ],
 )
 def test_bad_references_are_explained(score, references, said):
@@ -146,12 +145,12 @@ def spice_parts(tmp_path, monkeypatch):
 def test_spice_says_what_is_missing(score, spice_parts):
     java, (code, models) = spice_parts
     said = score(rows(TEXTS), "--spice").refusal
-    assert all(part in said for part in ("Java is not", code.name, models.name))
+    assert all(part in said for part in ("PATH", code.name, models.name))
 
     java.touch(0o755)
     code.touch()
     said = score(rows(TEXTS), "--spice").refusal
-    assert [part in said for part in ("Java is not", code.name, models.name)] == [0, 0, 1]
+    assert [part in said for part in ("PATH", code.name, models.name)] == [0, 0, 1]
 
 
 def test_a_java_that_fails_is_explained(score, spice_parts, tmp_path, monkeypatch):
@@ -164,5 +163,5 @@ def test_a_java_that_fails_is_explained(score, spice_parts, tmp_path, monkeypatc
         jar.touch()
     finished = score(rows(TEXTS), "--spice")
     assert finished.status == 1
-    assert "It needs Java 8" in finished.err
+    assert "Java 8" in finished.err
     assert "Traceback" not in finished.err

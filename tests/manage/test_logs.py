@@ -99,10 +99,10 @@ def test_a_run_keeps_its_log_and_last_error_across_starts(virtex, talking, monke
 
     before = contents(run)
     assert virtex(*command, "optim.lr=0.5").refusal
-    assert "It has failed" in virtex(*command, "train.steps=9").refusal
+    assert "train.steps" in virtex(*command, "train.steps=9").refusal
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
     with lease.lease(run.location, "it"):
-        assert "already running" in virtex(*command).refusal
+        assert str(os.getpid()) in virtex(*command).refusal
     assert contents(run) == before
 
     monkeypatch.setenv("TALKING_FAILS", "stop")
@@ -122,8 +122,8 @@ def test_a_run_keeps_its_log_and_last_error_across_starts(virtex, talking, monke
     assert {(line["source"], line["level"]) for line in chosen} == {("rank 0", "warning")}
 
     run.logs.delete_folder()  # as a release that kept no log left it
-    assert "r has no log" in virtex("logs", "r").out
-    assert 'Did you mean "r"' in virtex("logs", "rr").refusal
+    assert virtex("logs", "r", "--json").json["lines"] == [] and virtex("logs", "r").out
+    assert '"r"' in virtex("logs", "rr").refusal
 
 
 def test_a_sweep_and_its_trials_keep_their_own_logs(virtex, tmp_path):
@@ -194,7 +194,7 @@ def test_many_starts_stay_within_the_limit_and_keep_the_first_and_the_last(run, 
             own.store_now()
     assert sum(run.logs.files().values()) <= 16_000
     assert {"0.0", "11.1", "11.150", "11.299"} <= set(texts(run)) and "5.299" not in texts(run)
-    assert any("lines dropped" in text for text in texts(run))
+    assert any("dropped" in text for text in texts(run))
 
 
 @settings(max_examples=25)
@@ -214,7 +214,7 @@ def test_damaged_and_later_files_are_reported(run):
     run.failure_file.write_bytes(b"[]")
     assert texts(run)[0] == "a" and "damaged" in texts(run)[1] + run.failure().reason
     file.write_bytes(b'{"format_version": 2}\n')
-    with pytest.raises(UsageError, match="Upgrade"):
+    with pytest.raises(UsageError, match="version 2"):
         read_lines(run)
 
 

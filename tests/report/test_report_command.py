@@ -47,8 +47,8 @@ def test_mistakes_are_explained(virtex, store, tmp_path):
     assert not store.out.exists()
     store.pretrain("ours")
     (tmp_path / "file").touch()
-    assert "is a file" in virtex("report", "--out", tmp_path / "file").refusal
-    assert "Cannot write the report" in virtex("report", "--out", tmp_path / "file/below").refusal
+    assert str(tmp_path / "file") in virtex("report", "--out", tmp_path / "file").refusal
+    assert "file/below" in virtex("report", "--out", tmp_path / "file/below").refusal
     assert "--hours-masks" in virtex("report", "--out", store.out, "--hours-masks", "nan").refusal
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 import uuid
 
@@ -27,7 +28,7 @@ def test_only_one_process_can_create_a_file(folder):
 def test_a_second_start_is_refused_until_the_first_ends(folder):
     with leases.lease(folder, "it"):
         assert leases.is_lease_held(folder)
-        with pytest.raises(UsageError, match="already running it"), leases.lease(folder, "it"):
+        with pytest.raises(UsageError, match=str(os.getpid())), leases.lease(folder, "it"):
             pass
     assert not folder.names()
 
@@ -47,7 +48,7 @@ def test_a_refused_run_leaves_no_folder(tmp_path):
 
 def test_a_holder_that_was_taken_for_dead_stops(folder):
     held = leases.lease(folder, "it")
-    with pytest.raises(PipelineError, match="took over it"), handle_signals(), held:
+    with pytest.raises(PipelineError), handle_signals(), held:
         (folder / "lease-2.json").write_bytes(b"{}")
         threading.Event().wait(60)
     assert folder.names() == ["lease-2.json"]

@@ -54,7 +54,7 @@ def test_nothing_is_removed_without_yes(virtex, store):
     assert (text.status, as_json.status) == (2, 2) and "--yes" in text.err and " MB" in text.out
     listed = api.clean(storage=store)
     assert listed == json.loads(as_json.out) and listed["needs_yes"] and not listed["removed"]
-    with pytest.raises(api.UsageError, match="True or False"):
+    with pytest.raises(api.UsageError, match="yes"):
         api.clean(storage=store, yes="no")
     assert stored(store) == before
 
@@ -204,7 +204,7 @@ def test_the_cache_is_emptied_once_nothing_reads_from_it(virtex, tmp_path):
     cache = NodeCache.of(DataConfig())
     cached = cache.fetch(remote, StoredFile("0.tar", 3, checksum(b"tar")))
     notes = write_files(cache.folder, {"1-notes.txt": "mine"}) / "1-notes.txt"
-    assert "is reading from" in reasons(clean(virtex)) and cached.exists()
+    assert str(cached.parent) in reasons(clean(virtex)) and cached.exists()
     del cache
     assert clean(virtex)["bytes"] == 3 and not cached.exists() and notes.exists()
 
@@ -250,8 +250,8 @@ def test_on_a_bucket(bucket, original, tiny, tmp_path, monkeypatch):
     assert virtex(*command).json == result
 
     with leases.lease(storage / "runs/r", "it"):
-        assert "is running" in virtex("delete", "run", "r", "--yes").refusal
-        assert "running run" in virtex("delete", "dataset", "d", "--yes").refusal
+        assert '"r"' in virtex("delete", "run", "r", "--yes").refusal
+        assert '"r"' in virtex("delete", "dataset", "d", "--yes").refusal
     (storage / "datasets/d/manifest.json").delete()  # as an interrupted delete leaves it
     for target in (("run", "r"), ("dataset", "d")):
         assert virtex("delete", *target, "--yes", "--json").json["removed"]
