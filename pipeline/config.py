@@ -164,7 +164,8 @@ class DataConfig:
     """The largest vocabulary that the tokenizer may learn. It is ignored if `data.tokenizer` is
     set."""
     max_tokens: Annotated[int, Interval(ge=3, le=1024)] = 30
-    """Captions are truncated to this many tokens, including the start and end tokens."""
+    """Captions are truncated to this many tokens, including the start and end tokens. `auto`:
+    enough for the training captions, as docs/text.md describes."""
     image_size: Pixels = 224
     """The side, in pixels, of the square image that the backbone gets. `auto`: the size that the
     backbone declares. With `adapt.align`, that is 224 if it declares more than 256."""
@@ -183,8 +184,10 @@ class DataConfig:
     min_crop_area: PositiveShare = 0.2
     """The smallest share of the image's area that a random crop covers."""
     flip: Share = 0.5
-    """The probability of a horizontal flip. A flip also swaps the words left and right in the
-    caption."""
+    """The probability of a horizontal flip. It also mirrors any writing in the image."""
+    swap_sides: bool = True
+    """Swap the words left and right in a flipped image's caption, as in the paper. If false, an
+    image whose captions name a side is never flipped."""
     jitter: Share = 0.8
     """The probability of colour jitter (0.4 brightness, contrast and saturation; 0.1 hue)."""
     shuffle_window: Count = 512
@@ -366,10 +369,11 @@ class ProbeConfig:
     """The number of steps between probes. The last step is always probed."""
     patience: Count | None = None
     """Stop early after this many probes in a row without a new best score."""
-    keep_start: bool = False
-    """Return the starting weights unless the trained weights beat them by more than the standard
-    error of the difference. The probe on `probe.data` decides if that is set, and otherwise the
-    cluster probe."""
+    keep_start: bool | Literal["auto"] = False
+    """Which backbone a run from existing weights returns. `auto`, which every recipe but `adapt`
+    sets: the trained one if it scores higher than the start. True: it must be higher by more than
+    the standard error. False: always the trained one. The probe on `probe.data` decides if that is
+    set, and otherwise the cluster probe."""
     fast: bool = False
     """Fit the probe on `probe.data` with one ridge regression for all classes, on the device. On
     VOC this replaces the SVMs, so the score cannot be compared with the paper's. Class folders

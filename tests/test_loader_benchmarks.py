@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from benchmarks.coca.flops import gflop_per_image, vit_gflop_per_image
-from benchmarks.coca.sides import DROPPED, FULL, MAX_TOKENS, VIT, Web
+from benchmarks.coca.sides import DROPPED, FULL, VIT, Web
 from benchmarks.host import coca, decoding
 from benchmarks.host.table import Options
 from pipeline.recipes.files import read_recipe
@@ -22,7 +22,7 @@ def test_the_full_size_of_the_comparison_is_the_web_recipe():
     web = resolve(read_recipe("web"), {})
     assert (web.model.backbone, web.model.drop_visual_tokens) == (f"timm:{VIT}", DROPPED)
     assert (web.model.width, web.model.depth) == (FULL.width, FULL.vit_depth // 2)
-    assert (web.data.vocab_size, web.data.max_tokens) == (FULL.vocabulary, MAX_TOKENS)
+    assert web.data.vocab_size == FULL.vocabulary
 
 
 def test_the_flop_count_includes_attention_and_the_backward_pass():

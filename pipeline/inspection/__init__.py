@@ -21,7 +21,7 @@ from pipeline.io.storage import Location, access_errors, is_plain_name
 from pipeline.model.backbone_settings import declared_spec, with_backbone
 from pipeline.model.objectives import objective_class
 from pipeline.pretrain.datasets import find_captions, splits_read
-from pipeline.pretrain.vocabulary import find_tokenizer, train_tokenizer
+from pipeline.pretrain.vocabulary import find_tokenizer, train_tokenizer, with_fitting_length
 from pipeline.pretrain.warm_start import WarmStart, find_warm_start
 from pipeline.runtime.outputs import Output, Writer
 from pipeline.train.corpus import open_corpus, other_mixture_datasets, splits_used
@@ -86,7 +86,7 @@ def _describe(recipe: str, config: Config, first: DatasetFolder) -> dict[str, An
     lacks_train = config.data.train_split == "train" and "train" not in own
     if lacks_train:
         config = replace(config, data=replace(config.data, train_split=next(iter(own))))
-    needs_start = bool(config.probe.keep_start or config.model.distill)
+    needs_start = bool(config.probe.keep_start is True or config.model.distill)
     assumes_size = needs_start and "data.image_size" in config.auto
     start, config = _with_start(config, first.storage)
     data, used = config.data, splits_used(config.data, own, first.name)
@@ -101,6 +101,9 @@ def _describe(recipe: str, config: Config, first: DatasetFolder) -> dict[str, An
 
     excerpts = [Excerpt.of(each, LIMITS.shared_by(len(shares))) for each in mixture.subsets]
     tokenizer, origin = _tokenizer(data, start, mixture, excerpts)
+    if "data.max_tokens" in config.auto:
+        config = with_fitting_length(config, tokenizer, _captions(excerpts, data))
+        data = config.data
     datasets, samples, offset = [], [], 0
     for (name, share), excerpt in zip(shares.items(), excerpts, strict=True):
         count = max(1, round(GRID_SAMPLES * share))
@@ -172,9 +175,14 @@ def _tokenizer(
         return Tokenizer(find_tokenizer(data.tokenizer)[0].content), "data.tokenizer"
     if all(excerpt.is_whole for excerpt in excerpts):
         return train_tokenizer(train, data), "trained"
-    rows = (row for excerpt in excerpts for row in excerpt.rows)
-    captions = (text for row in rows for text in row["captions"][: data.captions_per_image])
+    captions = _captions(excerpts, data)
     return Tokenizer.train(captions, data.vocab_size, keep_text=data.keep_text), "trained"
+
+
+def _captions(excerpts: list[Excerpt], data: DataConfig) -> Iterator[str]:
+    """Yields the excerpts' captions that the recipe trains on."""
+    rows = (row for excerpt in excerpts for row in excerpt.rows)
+    return (text for row in rows for text in row["captions"][: data.captions_per_image])
 
 
 def _counts(split: Split, role: str | None) -> dict[str, Any]:

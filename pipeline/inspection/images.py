@@ -50,7 +50,7 @@ def describe_images(
         if len(samples) < shown:
             in_first_epoch = SampleRef(0, 0, epoch=0, sample=offset + excerpt.positions[row])
             random = sample_generator(config.train.seed, in_first_epoch)
-            view = random_view(image, data, random)
+            view = random_view(image, data, random, excerpt.rows[row]["captions"])
             caption = draw_caption(excerpt.rows[row]["captions"], view, data, random)
             samples.append(
                 {

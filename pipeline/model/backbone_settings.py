@@ -11,6 +11,7 @@ from pipeline.data.images.preprocessing import Preprocessing
 from pipeline.errors import UsageError
 from pipeline.model.backbone import Backbone, BackboneSpec, ResNet
 from pipeline.model.timm_backbone import TimmBackbone, accepts_size, timm_config, timm_spec
+from pipeline.task_table import CROP_KEYS
 
 SIZES_SEARCHED = 64
 """How many pixels to either side of a refused image size are searched for one that works."""
@@ -75,7 +76,7 @@ def with_backbone(config: Config, spec: BackboneSpec) -> Config:
         data = replace(data, interpolation=cast(Interpolation, spec.interpolation))
     if "data.crop_mode" in config.auto:
         data = replace(data, crop_mode=cast(CropMode, spec.crop_mode))
-    auto = tuple(key for key in config.auto if not key.startswith("data."))
+    auto = tuple(key for key in config.auto if key not in CROP_KEYS)
     return replace(config, model=model, data=data, auto=auto)
 
 

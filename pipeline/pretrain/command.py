@@ -37,9 +37,15 @@ from pipeline.pretrain.inputs import Inputs, find_inputs
 from pipeline.pretrain.probes import FEWEST_SCORED_IMAGES, CaptionProbe
 from pipeline.pretrain.sample import CorpusSample
 from pipeline.pretrain.validation import CHOICES
-from pipeline.pretrain.vocabulary import train_tokenizer, warn_about_lost_text
+from pipeline.pretrain.vocabulary import (
+    MEASURED_CAPTIONS,
+    caption_sample,
+    train_tokenizer,
+    warn_about_lost_text,
+    with_fitting_length,
+)
 from pipeline.pretrain.worker import WorkerInputs, train_on_worker
-from pipeline.recipes.keys import PRETRAIN, settings_of
+from pipeline.recipes.keys import PRETRAIN, nest, settings_of
 from pipeline.runs.identity import Experiment
 from pipeline.runs.locate import locate_plan
 from pipeline.runs.run import Result, Run
@@ -62,6 +68,8 @@ class PretrainPlan:
     experiment: Experiment
     dataset: DatasetFolder
     inputs: Inputs
+    tokenizer: bytes | None = None
+    """The tokenizer, if it was needed to choose `data.max_tokens`."""
 
 
 def pretrain(
@@ -133,12 +141,6 @@ def run_pretraining(
         run.finished(run.backbone)
     except UsageError as missing:  # the result is still right
         log.warning("%s", missing)
-    if result.get("below_start"):
-        log.warning(
-            "The backbone of %s scores below the weights that it started from. To improve "
-            "existing weights use --recipe adapt, which keeps them unless it finds better ones.",
-            run.name,
-        )
     return result
 
 
@@ -212,6 +214,8 @@ def _has_stored(run: Run, file: Location) -> bool:
 def _tokenizer_for(plan: PretrainPlan, run: Run, corpus: Corpus) -> Tokenizer:
     """Returns the run's stored tokenizer, the given one, that of `init.run`, or one trained now."""
     inputs = plan.inputs
+    if plan.tokenizer:
+        return Tokenizer(plan.tokenizer)
     if _has_stored(run, run.tokenizer):
         return Tokenizer(run.tokenizer.read_bytes())
     if inputs.tokenizer:
@@ -228,10 +232,17 @@ def with_chosen_values(plan: PretrainPlan, run: Run) -> PretrainPlan:
         return plan
     record = run.record()
     if record and record.identity == experiment.identity:
-        values = {key.removeprefix("train."): record.settings[key] for key in config.auto}
-        config = replace(config, train=replace(config.train, **values))
+        chosen = nest({key: record.settings[key] for key in config.auto})
+        config = replace(config, data=replace(config.data, **chosen.get("data", {})))
+        config = replace(config, train=replace(config.train, **chosen.get("train", {})))
     else:
-        config = with_automatic_values(config, len(open_corpus(plan.dataset, config).train))
+        corpus = open_corpus(plan.dataset, config)
+        if "data.max_tokens" in config.auto:
+            tokenizer = _tokenizer_for(plan, run, corpus)
+            plan = replace(plan, tokenizer=tokenizer.model)
+            captions = caption_sample(corpus.train, config.data, MEASURED_CAPTIONS)
+            config = with_fitting_length(config, tokenizer, captions)
+        config = with_automatic_values(config, len(corpus.train))
         settings = settings_of(config, PRETRAIN)
         log.info("Chosen for this run: %s.", " ".join(f"{k}={settings[k]}" for k in config.auto))
     return replace(plan, experiment=replace(experiment, config=config))
@@ -258,11 +269,12 @@ def _log_advice(plan: PretrainPlan, corpus: Corpus) -> None:
             "probe.data is not set, so this run keeps its last checkpoint. The paper keeps "
             "the one with the best linear probe: set probe.data to a VOCdevkit for that."
         )
-    if config.probe.keep_start and not (probe or CaptionProbe.of(CorpusSample.of(corpus, config))):
+    compares = plan.inputs.warm_start and config.probe.keep_start
+    if compares and not (probe or CaptionProbe.of(CorpusSample.of(corpus, config))):
         log.warning(
             "The probes need %d validation images, and words that some images have and "
             "others lack. Without them this run will return its starting weights. Add images or "
-            "better captions, or set probe.data.",
+            "better captions, or set probe.data. probe.keep_start=false returns the last step.",
             FEWEST_SCORED_IMAGES,
         )
 

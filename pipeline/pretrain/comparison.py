@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -109,7 +109,7 @@ class Comparison:
 
     before: Scores
     after: Scores
-    may_keep_start: bool
+    may_keep_start: bool | Literal["auto"]
     """The setting `probe.keep_start`."""
     continues: str | None = None
     """The run whose backbone the starting weights are, with `init.continue_run`."""
@@ -119,7 +119,7 @@ class Comparison:
     @property
     def keeps_start(self) -> bool:
         """True if the run returns its starting weights."""
-        return self.may_keep_start and self._why_not_better() is not None
+        return bool(self.may_keep_start) and self._why_not_better() is not None
 
     def metrics(self) -> dict[str, float]:
         """Returns the scores of the start, and those without labels of the other backbones."""
@@ -166,6 +166,9 @@ class Comparison:
         before, after = self.before[name], self.after[name]
         if not self.after[CAPTION_PROBE if name == CLUSTER_PROBE else name].above_chance:
             return "the trained features predict the captions no better than chance"
+        if self.may_keep_start == "auto":
+            rose = after.value > before.value
+            return None if rose else f"the {name.replace('_', ' ')} did not rise"
         if after.value - before.value <= after.error_of_gain(before):
             return f"the {name.replace('_', ' ')} did not rise by more than the standard error"
         return None

@@ -5,12 +5,12 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 
-from pipeline.config import DataConfig
+from pipeline.config import Config, DataConfig
 from pipeline.data.shards.batches import Mixture
 from pipeline.data.shards.read import Subset
 from pipeline.data.tokenizer import UNKNOWN, Tokenizer, as_stripped, as_written, has_visible_text
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 TOKENIZER_CAPTIONS = 1_000_000
 TOKENIZER_CHARACTERS = 100_000_000
 CHECKED_CAPTIONS = 2000
+MEASURED_CAPTIONS = 20_000
 WARNING_SHARE = 0.05
 MOST_TOKENS = 1024
 """The limit of `data.max_tokens`."""
@@ -101,6 +102,17 @@ def train_tokenizer(train: Subset | Mixture, data: DataConfig) -> Tokenizer:
     """Trains a tokenizer on a bounded sample of the training captions."""
     captions = caption_sample(train, data, TOKENIZER_CAPTIONS)
     return Tokenizer.train(captions, data.vocab_size, keep_text=data.keep_text)
+
+
+def with_fitting_length(config: Config, tokenizer: Tokenizer, captions: Iterable[str]) -> Config:
+    """Returns the config with a `data.max_tokens` that cuts only the outliers of these captions.
+
+    Parallel prediction pays for the whole length in every caption, so it counts more as outliers.
+    """
+    lengths = sorted(len(tokenizer.encode(caption, MOST_TOKENS)) for caption in captions)
+    outliers = len(lengths) // (100 if config.model.parallel_share else 1000)
+    enough = max(DataConfig.max_tokens, lengths[-1 - outliers])
+    return replace(config, data=replace(config.data, max_tokens=enough))
 
 
 def warn_about_lost_text(tokenizer: Tokenizer, train: Subset | Mixture, data: DataConfig) -> None:

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.config import Config, ModelConfig
+from pipeline.config import Config, DataConfig, ModelConfig
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.secrets import redact
 from pipeline.io.serialization import fingerprint
@@ -33,8 +33,15 @@ log = logging.getLogger(__name__)
 DEFAULT_BACKBONE = "timm:vit_small_patch14_dinov2.lvd142m"
 """What `adapt.align` starts from if no weights are named."""
 LARGEST_AUTO_SIZE, USUAL_SIZE = 256, 224
+HELD_OUT_TO_COMPARE = 300
 _HEAD_SHAPE = ("objective", "width", "depth", "pre_norm")
-_EXPECTED_TO_DIFFER = (*LENGTHS, "optim.earlier_steps", "data.vocab_size")
+_EXPECTED_TO_DIFFER = (
+    *LENGTHS,
+    "optim.earlier_steps",
+    "data.vocab_size",
+    "data.max_tokens",
+    "probe.keep_start",
+)
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,8 @@ def find_warm_start(config: Config, storage: Location) -> tuple[WarmStart | None
     if not (name := init.run or init.backbone):
         _require_no_need_of_a_start(config)
         return None, config
+    if config.probe.keep_start == AUTO and config.data.min_held_out == DataConfig.min_held_out:
+        config = replace(config, data=replace(config.data, min_held_out=HELD_OUT_TO_COMPARE))
     source = find_backbone(name, storage, config)
     if init.backbone:
         return WarmStart(source), _fit_config(config, source, None)
@@ -137,6 +146,7 @@ def _fit_config(config: Config, source: BackboneSource, run: Run | None) -> Conf
         shape |= {key: getattr(stored, key) for key in _HEAD_SHAPE}
         shape["options"] = stored.options | config.model.options
         data = replace(data, max_tokens=model.vocabulary.max_tokens)
+        config = replace(config, auto=tuple(key for key in config.auto if key != "data.max_tokens"))
     spec = source.spec
     is_large = config.adapt.align and spec.image_size > LARGEST_AUTO_SIZE
     if is_large and "data.image_size" in config.auto and takes_size(spec, USUAL_SIZE):
@@ -148,7 +158,10 @@ def _fit_config(config: Config, source: BackboneSource, run: Run | None) -> Conf
 
 def _require_no_need_of_a_start(config: Config) -> None:
     """Raises UsageError if a run from random weights has a setting that needs existing ones."""
-    needing = {"probe.keep_start": config.probe.keep_start, "model.distill": config.model.distill}
+    needing = {
+        "probe.keep_start": config.probe.keep_start is True,
+        "model.distill": config.model.distill,
+    }
     if keys := [key for key, value in needing.items() if value]:
         raise UsageError(
             f"This recipe improves existing weights ({' and '.join(keys)}), and none are given. "

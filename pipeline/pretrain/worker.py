@@ -142,9 +142,9 @@ class Worker:
     def _store_model(self, state: TrainState) -> int:
         """Stores the whole model, and returns its step. The model is left with the best weights.
 
-        An early best probe comes with an untrained head, so `probe.keep_start` stores the last.
+        An early best probe comes with an untrained head, so `adapt` stores the last.
         """
-        stores_last, is_writer = self.config.probe.keep_start, self.world.is_rank_zero
+        stores_last, is_writer = self.config.probe.keep_start is True, self.world.is_rank_zero
         if stores_last and is_writer:
             save_model(self.model, self.config.model, self.run.model)
         load_best(self.model, state, Checkpoints(self.run.checkpoints))

@@ -22,10 +22,7 @@ data:
   early_scale: 1
   # No augmentation, so that the frozen layers run once for each image.
   min_crop_area: 1
-  flip: 0
-  jitter: 0
   min_held_out: 300
-  keep_text: true
   max_val_images: 2000
 train:
   steps: auto

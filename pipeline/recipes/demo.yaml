@@ -17,6 +17,9 @@ optim: &adamw
 data:
   image_size: 64
   generated_scenes: 3000
+  max_tokens: auto
+  keep_text: true
+  swap_sides: false
   # One wording, mild crops, no flip and no jitter: all that is left to predict is in the pixels.
   captions_per_image: 1
   <<: &mild {min_crop_area: 0.85, flip: 0, jitter: 0}

@@ -5,7 +5,15 @@ extends: paper
 
 # The study had H 128, a head rate of 0.003 and a deviation of 0.05. Both are scaled by 1/√H.
 model: {width: 512, contrast: 1, zero_init_residual: false, init_std: 0.025}
-data: {early_scale: 0.5}
+data:
+  early_scale: 0.5
+  max_tokens: auto
+  keep_text: true
+  # No augmentation may make a caption false: flips mirror writing, and jitter changes colours.
+  swap_sides: false
+  flip: 0
+  jitter: 0
+  min_crop_area: 0.6
 # A third of the 1,082 passes that `paper` makes over COCO.
 train: {epochs: 360, eval_every: 500, min_evaluations: 10, checkpoint_every: 500}
 probe: {every: 500}

@@ -24,7 +24,7 @@ OPEN_SECTIONS = ("model.options.", "model.backbone_args.")
 
 FROM_BACKBONE = CROP_KEYS
 """Keys that may be `auto`, for the backbone's own value."""
-FROM_DATASET = ("train.steps", "train.batch_size", "train.device_batch_size")
+FROM_DATASET = ("train.steps", "train.batch_size", "train.device_batch_size", "data.max_tokens")
 """Keys that may be `auto`, in pretraining and in the tasks on the user's own data. They are chosen
 from the dataset, which may be after the run is named, so the identity holds the word."""
 AUTO = "auto"
@@ -161,6 +161,8 @@ def identity_settings(settings: Settings) -> Settings:
     Defaults are left out, so a key that a later release adds changes no run's identity. Passwords
     and signatures are left out, so a renewed one resumes the same run.
     """
+    if not any(value for key, value in settings.items() if key.startswith("init.")):
+        settings = settings | {"probe.keep_start": False}  # there is no start to keep
     return {
         key: redact(value, key)
         for key, value in as_given(settings).items()

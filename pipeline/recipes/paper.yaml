@@ -9,6 +9,7 @@
 # Those of the starting weights. For a new ResNet: 224 px, the whole short side, bilinear.
 data: {image_size: auto, eval_crop: auto, crop_mode: auto, interpolation: auto}
 train: {compile: auto, cuda_graphs: auto} # docs/compilation.md
+probe: {keep_start: auto} # only for runs from existing weights, which the paper does not have
 cluster: {stage_workers: 8}
 study: {baselines: [random, imagenet]}
 

@@ -219,6 +219,6 @@ def _validation_message(problem: Any, merged: Settings, written_as: dict[str, st
     wanted = problem["msg"].replace("Input should", "It should").replace("valid tuple", "list")
     if key == "model.backbone":
         wanted += ", or timm:NAME. To start from existing weights, set init.backbone"
-    if key in ("train.compile", "train.cuda_graphs"):
+    if key in ("train.compile", "train.cuda_graphs", "probe.keep_start"):
         wanted = "It should be true, false or auto"
     return f'{written_as[key]} cannot be "{merged[key]}". {wanted}.'

@@ -4,7 +4,15 @@
 extends: paper
 
 model: {backbone: resnet18, width: 64}
-data: {image_size: 64, generated_scenes: 64}
+data:
+  image_size: 64
+  generated_scenes: 64
+  max_tokens: auto
+  keep_text: true
+  swap_sides: false
+  flip: 0
+  jitter: 0
+  min_crop_area: 0.6
 train: {steps: 10, batch_size: 8, log_every: 1, checkpoint_every: 100, eval_every: 100}
 optim: {name: adamw, lr: 0.002, backbone_lr: 0.001, weight_decay: 0.01, lookahead_steps: 0, warmup: 0.1}
 probe: {every: 5}

@@ -17,11 +17,12 @@ model:
   global_contrast: true
 data:
   vocab_size: 32000
-  max_tokens: 64
+  max_tokens: auto
   keep_text: true
+  swap_sides: false
   early_scale: 0.5
   early_share: 0.9
-  min_crop_area: 0.4
+  min_crop_area: 0.6
   flip: 0 # web images have writing in them
   jitter: 0
   max_val_images: 2000

@@ -25,6 +25,7 @@ _KEYS_AFTER_0_2 = (
     "data.interpolation",
     "optim.layer_decay",
     "optim.conv_lr_scale",
+    "data.swap_sides",
 )
 
 

@@ -117,6 +117,7 @@ def assert_seen_in_training(result, seen):
 
 
 AUGMENTED = "--recipe", "smoke", "data.image_size=32", "data.max_tokens=9", "train.seed=3"
+AUGMENTED += "data.flip=0.5", "data.swap_sides=true", "data.jitter=0.8", "data.keep_text=false"
 
 
 def test_the_samples_are_those_of_a_real_run(virtex, shard, inspect, tmp_path, monkeypatch):
@@ -387,7 +388,7 @@ def test_any_script_is_kept_and_the_terminal_gets_no_control_character(virtex, i
         result = inspect("data.max_tokens=99", *settings)
         assert {"".join(s["tokens"][1:-1]) for s in result["samples"]} >= set(SCRIPTS)
     assert {"海辺", "أحمر"} <= {each["word"] for each in result["datasets"][0]["captions"]["words"]}
-    assert any("data.keep_text=true" in each for each in inspect("--recipe", "smoke")["warnings"])
+    assert any("data.keep_text=true" in each for each in inspect("--recipe", "paper")["warnings"])
 
 
 LOOK = """<!doctype html><pre id="found"></pre>

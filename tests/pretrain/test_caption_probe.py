@@ -105,6 +105,12 @@ def test_the_cluster_probe_decides_if_the_captions_say_anything(captions, cluste
     assert Comparison(before, after, True).keeps_start == kept
 
 
+@pytest.mark.parametrize(("after", "kept"), [(49.9, True), (50.1, False)])
+def test_outside_adapt_any_gain_counts(after, kept):
+    before, trained = {"probe_top1": score(50)}, {"probe_top1": score(after)}
+    assert Comparison(before, trained, "auto").keeps_start == kept
+
+
 def test_the_labelled_probe_decides_where_there_is_one():
     before = {"caption_probe": score(70), "probe_top1": score(50)}
     after = {"caption_probe": score(90), "probe_top1": score(49)}

@@ -85,6 +85,30 @@ def test_fine_tuning_starts_from_a_backbone_file(virtex, tmp_path):
         assert torch.equal(tensor, resnet.state_dict()[name])
 
 
+def test_a_backbone_that_scores_below_its_start_is_not_returned(virtex, pretrained):
+    def backbone_and_result(name, *settings):
+        result = virtex(*SMOKE, "--name", name, *ruinous, *settings).json
+        return weights(virtex, name, "backbone"), result
+
+    start = weights(pretrained, "base", "backbone")
+    ruinous = f"init.backbone={folder(pretrained, 'base').location}", "caption.previews=0"
+    ruinous += "train.steps=2", "optim.backbone_lr=1"
+    kept, result = backbone_and_result("kept")
+    scores = result["metrics"]
+    assert (
+        scores["trained_cluster_probe"] < scores["start_cluster_probe"] == scores["cluster_probe"]
+    )
+    assert (result["kept_start"], result["backbone_step"]) == (True, 0)
+    torch.testing.assert_close(kept, start, rtol=0, atol=0)
+    last, result = backbone_and_result("last", "probe.keep_start=false")
+    assert (result["kept_start"], result["below_start"], result["backbone_step"]) == (
+        False,
+        True,
+        2,
+    )
+    assert not torch.equal(last["conv1.weight"], start["conv1.weight"])
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

@@ -21,6 +21,12 @@ from tests.support.sources import (
     write_files,
 )
 
+EARLIER_SMOKE = (
+    *("data.max_tokens=30", "data.keep_text=false", "data.swap_sides=true", "data.flip=0.5"),
+    *("data.jitter=0.8", "data.min_crop_area=0.2", "probe.keep_start=false"),
+)
+"""The pretraining settings in which that recipe has changed since caed34c."""
+
 
 def assert_close(found, expected, tolerance=1e-3):
     """`found` has all that `expected` has. Numbers may differ as they do between processors."""
@@ -131,9 +137,10 @@ def test_a_repeated_command_returns_what_is_stored(release):
     for name, (command, *_) in release.commands.items():
         if command in ("pretrain", "transfer") and name not in ("adapted", "interrupted"):
             recipe = ["--recipe=demo"] * ("--recipe" not in release.commands[name])
-            assert release.repeat(name, *recipe).json == release.results[name]
+            earlier = EARLIER_SMOKE * (command == "pretrain")
+            assert release.repeat(name, *recipe, *earlier).json == release.results[name]
     for name, parts in (("sweep", "trials"), ("study", "stages")):
-        found = release.repeat(name).json[parts]
+        found = release.repeat(name, *EARLIER_SMOKE).json[parts]
         assert [e["name"] for e in found] == [e["name"] for e in release.results[name][parts]]
         assert {each["status"] for each in found if each.get("label") != "report"} == {"cached"}
     recipe = "--recipe", release.run("adapted") / "config.yaml"  # the built-in one has changed
@@ -146,10 +153,10 @@ def test_a_repeated_command_returns_what_is_stored(release):
 def test_an_interrupted_run_resumes_and_a_finished_one_trains_for_longer(release):
     rows = release.root / "store/runs/interrupted/metrics.jsonl"
     first = rows.read_text().splitlines()[0]
-    assert release.repeat("interrupted").json["step"] == 30
+    assert release.repeat("interrupted", *EARLIER_SMOKE).json["step"] == 30
     assert rows.read_text().splitlines()[0] == first  # with its times, so it did not start again
 
-    refusal = release.repeat("whole", "train.steps=3").refusal
+    refusal = release.repeat("whole", "train.steps=3", *EARLIER_SMOKE).refusal
     (command,) = (line for line in refusal.splitlines() if line.startswith("  virtex "))
     longer = release.virtex(*shlex.split(command)[1:], "--json").json
     assert (longer["name"], longer["step"]) == ("whole-to-3", 1)

@@ -30,6 +30,15 @@ HUE_ROW = 3
 NO_JITTER = np.array([[1, 0, 0]] * 3 + [[0, 0, 0]] + [[1, 0, 0]] * 3, dtype=np.float32)
 
 _SIDES = re.compile(r"\b(?:(left)|right)\b", re.IGNORECASE)
+# Left and right in widely used languages. A needless match only costs that image its flips.
+_ANY_SIDE = re.compile(
+    r"\b(?:left|right|link(?:s|e)|recht|gauche|droit|izquierd|derech|esquerd|direit|sinistr|destr"
+    r"|vänst|höger|venstre|høj|høyre|vasen|vasem|oike|lew[aeoy]|praw[aeoy]|v?lev[aáéoý]|v?prav"
+    r"|stâng|dreapt|sol(?:da|a|un)?\b|sağ|kiri|kanan|trái|phải|αριστερ|δεξ|\w{0,2}(?:лев|лів|прав))"
+    r"|clockwise|左|右|왼|오른|좌측|우측|ซ้าย|ขวา|يسار|يمين|يسر|يمن|چپ|راست|שמאל|ימין"
+    r"|बाए|बाई|बाय|दाए|दाई|दाय|दाहि",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -56,19 +65,27 @@ class Augmentation:
 
 
 def draw_augmentation(
-    width: int, height: int, data: DataConfig, random: np.random.Generator
+    width: int,
+    height: int,
+    data: DataConfig,
+    random: np.random.Generator,
+    captions: Sequence[str] = (),
 ) -> Augmentation:
-    """Returns a random crop box, flip and jitter for an image of this size."""
+    """Returns a random crop box, flip and jitter for an image of this size with these captions."""
     box = random_box(width, height, data.min_crop_area, random)
     flipped = bool(random.random() < data.flip)
+    if flipped and not data.swap_sides:
+        flipped = not any(map(_ANY_SIDE.search, captions))
     return Augmentation(
         box, flipped, draw_jitter(random) if random.random() < data.jitter else None
     )
 
 
-def random_view(image: Image.Image, data: DataConfig, random: np.random.Generator) -> View:
+def random_view(
+    image: Image.Image, data: DataConfig, random: np.random.Generator, captions: Sequence[str] = ()
+) -> View:
     """Returns a training view: a random resized crop, a random flip and jitter parameters."""
-    drawn = draw_augmentation(image.width, image.height, data, random)
+    drawn = draw_augmentation(image.width, image.height, data, random, captions)
     return drawn.view(np.array(image.crop(drawn.box)), data)
 
 

@@ -69,8 +69,10 @@ def _augment_group(group: Sequence[_Stored], data: DataConfig, seed: int) -> Ite
     jpegs = [open_lazily(each.file.image) for each in group]
     randoms = [sample_generator(seed, each.pick) for each in group]
     draws = [
-        draw_augmentation(jpeg.width, jpeg.height, data, random) if jpeg else None
-        for jpeg, random in zip(jpegs, randoms, strict=True)
+        draw_augmentation(jpeg.width, jpeg.height, data, random, each.file.captions)
+        if jpeg
+        else None
+        for each, jpeg, random in zip(group, jpegs, randoms, strict=True)
     ]
     for stored, jpeg, drawn, random in zip(group, jpegs, draws, randoms, strict=True):
         if jpeg and drawn and (crop := jpeg.crop(drawn.box)) is not None:
@@ -83,7 +85,7 @@ def _augment_whole_image(stored: _Stored, data: DataConfig, seed: int) -> Augmen
     """Augments a sample after a full decode, which reports or replaces a damaged image."""
     reader, pick, file = stored
     sample, random = reader.decode_file(file, pick.part, pick.row), sample_generator(seed, pick)
-    return sample.with_image(random_view(sample.image, data, random)), random
+    return sample.with_image(random_view(sample.image, data, random, sample.captions)), random
 
 
 def sample_generator(seed: int, pick: SampleRef) -> np.random.Generator:
