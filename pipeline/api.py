@@ -14,9 +14,9 @@ raises its base class, `PipelineError`. An interrupt saves a checkpoint and rais
 import os
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pipeline.config import Architecture, CaptionConfig, Config, TrackingConfig
+from pipeline.config import CaptionConfig, Config, TrackingConfig
 from pipeline.errors import DamagedError, PipelineError, UsageError
 from pipeline.io.storage import Location, storage_root
 from pipeline.recipes.keys import EMBED, IMPORT, PRETRAIN, Settings
@@ -92,6 +92,8 @@ _SHARED_WITH_FEW_SHOT = (
     "tracking.",
     "data.image_size",
     "data.eval_crop",
+    "data.crop_mode",
+    "data.interpolation",
     "data.value_range",
     "data.loader_workers",
     "train.precision",
@@ -673,8 +675,8 @@ def export(
         str | None,
         Arg(
             "NAME",
-            "the architecture, if BACKBONE is random or imagenet (default: resnet50)",
-            choices=get_args(Architecture),
+            "the architecture of random, imagenet or another trainer's checkpoint: a torchvision "
+            "ResNet or timm:NAME (default: resnet50, or the checkpoint's ResNet)",
         ),
     ] = None,
     part: Annotated[

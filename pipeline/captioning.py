@@ -48,6 +48,4 @@ def caption_images(
     model = RunCaptioner(opened, World.single_process(), search, attention=bool(attention))
     samples = list_images(given := as_list(images))
     writer = Writer("caption", storage_root(storage), overwrite, given, samples)
-    return caption_samples(
-        model.fitted_to(samples), samples, batch_size, writer, location(attention)
-    )
+    return caption_samples(model, samples, batch_size, writer, location(attention))

@@ -4,9 +4,9 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_args
 
-from pipeline.config import Architecture, Config, ModelConfig
+from pipeline.config import TIMM, Architecture, Config, ModelConfig
 from pipeline.errors import UsageError
 from pipeline.export.card import history_of, render_card
 from pipeline.export.resnets import write_for_detectron2, write_for_torchvision
@@ -47,7 +47,7 @@ def export(
 ) -> dict[str, Any]:
     """Writes a backbone or a classifier and its model card, and returns what was written.
 
-    `architecture` chooses the architecture of `random` and `imagenet`.
+    `architecture` chooses the architecture of `random`, `imagenet` and a checkpoint.
     """
     if file_format == "onnx":
         require_onnx()
@@ -57,8 +57,6 @@ def export(
     model = _classifier(source, part, file_format) or source.load().module().eval()
     if image_size is not None:
         _set_image_size(backbone_of(model), image_size, file_format)
-    elif file_format not in _RESNET_FORMATS:
-        _warn_of_other_size(source, backbone_of(model).spec.image_size)
     history = history_of(source, storage)
     card = render_card(model, history, file_format, out.name)
     if file_format in _WRITTEN_LAST:
@@ -103,6 +101,11 @@ def _find(
     name: str, architecture: str | None, file_format: str, storage: Location
 ) -> BackboneSource:
     """Returns the named backbone, as a torchvision ResNet if the format needs one."""
+    if architecture and not (
+        architecture.startswith(TIMM) or architecture in get_args(Architecture)
+    ):
+        known = ", ".join(get_args(Architecture))
+        raise UsageError(f'--architecture is "{architecture}". Give {TIMM}NAME, or one of {known}.')
     model = ModelConfig(backbone=cast(Architecture, architecture or ModelConfig.backbone))
     found = find_backbone(name, storage, Config(model=model))
     if not (source := as_resnet(found) if file_format in _RESNET_FORMATS else found):
@@ -110,10 +113,11 @@ def _find(
             f"{found.label} is a {found.architecture}, not a ResNet with ImageNet's normalisation, "
             f"which the {file_format} format needs. Use --format timm, onnx or mlflow."
         )
-    if architecture not in (None, source.architecture):
+    untagged = found.architecture.partition(".")[0]
+    if architecture not in (None, source.architecture, found.architecture, untagged):
         raise UsageError(
             f"{source.label} is a {source.architecture}, not a {architecture}. Leave out "
-            "--architecture, which is for random and imagenet."
+            "--architecture, which is for random, imagenet and other trainers' checkpoints."
         )
     return source
 
@@ -154,18 +158,6 @@ def _set_image_size(backbone: Backbone, size: int, file_format: str) -> None:
         raise UsageError(f"The {file_format} format has no image size. Leave out --image-size.")
     require_image_size(backbone.spec, size, "--image-size")
     backbone.spec = replace(backbone.spec, image_size=size)
-
-
-def _warn_of_other_size(source: BackboneSource, declared: int) -> None:
-    """Warns if a run was trained at another image size than its backbone declares."""
-    record = source.run.record() if source.run else None
-    trained = record.settings.get("data.image_size") if record else None
-    if trained not in (None, declared):
-        log.warning(
-            "%s declares %d px, and was trained at %d px. To export it at that size, add "
-            "--image-size %d.",
-            *(source.label, declared, trained, trained),
-        )
 
 
 def _usual_name(file_format: str) -> str:

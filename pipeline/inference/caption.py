@@ -67,14 +67,13 @@ def caption_images(
         _, stored = choose_split(folder, split, "val")
         subset = Subset.of(folder, stored)
         samples = StoredImages(subset.slice(0, limit or len(subset)), DataConfig())
-        value_range = value_range or model.preprocessing.value_range or subset.value_range
     else:
         samples = list_images(images)
         samples = [samples[n] for n in range(len(samples))[:limit]] if limit else samples
     writer = Writer("caption", storage, overwrite, [*images, ids], () if dataset else samples)
     with writer.staged(Output.file(out)) if out else nullcontext() as staged:
         result = caption_samples(
-            model.fitted_to(samples, value_range), samples, batch_size, writer, attention, ids
+            model.with_range(value_range), samples, batch_size, writer, attention, ids
         )
         require_readable(len(result["captions"]))
         if out and staged:

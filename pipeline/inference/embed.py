@@ -1,6 +1,5 @@
 """`virtex embed`: writes the features of images, or of a sharded dataset, to a Parquet file."""
 
-import logging
 import os
 from collections.abc import Collection, Sequence
 from contextlib import closing
@@ -22,12 +21,11 @@ from pipeline.inference.image_model import require_readable
 from pipeline.inference.matching import Matcher, load_matcher
 from pipeline.io.storage import Location
 from pipeline.model.backbone import Backbone
-from pipeline.model.backbone_settings import require_image_size
+from pipeline.model.backbone_settings import require_image_size, with_backbone
 from pipeline.model.backbone_sources import BackboneSource, find_backbone
 from pipeline.runtime.compute import Compute
 from pipeline.runtime.outputs import Output, Writer
-
-log = logging.getLogger(__name__)
+from pipeline.task_table import CROP_KEYS
 
 
 def embed(
@@ -60,9 +58,6 @@ def embed(
         folder = DatasetFolder(storage, dataset)
         split, stored = choose_split(folder, split, "train")
         subset = Subset.of(folder, stored, embedder.preprocessing.value_range)
-        embedder = embedder.with_preprocessing(
-            embedder.preprocessing.with_range(subset.value_range)
-        )
         origin = {"dataset": dataset, "split": split, "content": stored.checksums}
         description = embedder.describe(source.label, origin)
         outputs = Writer("embed", storage, overwrite)
@@ -71,7 +66,7 @@ def embed(
         )
     else:
         samples, workers = list_images(images), config.data.loader_workers
-        embedder = embedder.fitted_to(samples, setting="data.value_range").to_best_device()
+        embedder = embedder.to_best_device()
         description = embedder.describe(source.label, {"folder": os.getcwd()})
         with (
             Writer("embed", storage, overwrite, images, samples).staged(Output.file(out)) as staged,
@@ -129,25 +124,11 @@ def _load_embedder(
             )
         model, steps = matcher, matcher.preprocessing
     else:
-        model, steps = source.load().module(), source.preprocessing()
-        if "data.image_size" not in given:
-            _warn_of_other_training_size(source)
-    if "data.image_size" in given:
-        steps = replace(steps, image_size=config.data.image_size)
-    if "data.eval_crop" in given:
-        steps = replace(steps, crop=config.data.eval_crop)
+        model = source.load().module()
+        steps = model.preprocessing
+    unset = tuple(key for key in CROP_KEYS if key not in given)
+    own = with_backbone(replace(config, auto=unset), source.spec.with_preprocessing(steps))
+    steps = steps.with_settings(own.data)
     require_image_size(source.spec, steps.image_size, "data.image_size")
     precision = config.train.precision if "train.precision" in given else "fp32"
-    return Embedder(model, steps.with_range(config.data.value_range), precision)
-
-
-def _warn_of_other_training_size(source: BackboneSource) -> None:
-    """Warns if a run's backbone declares another image size than it was trained at."""
-    spec, record = source.spec, source.run.record() if source.run else None
-    trained = record.settings.get("data.image_size") if record else None
-    if trained not in (None, spec.image_size):
-        log.warning(
-            "%s declares %d px, as all of torchvision's ResNets do, and was trained at %d px. "
-            "To embed at that size, add data.image_size=%d.",
-            *(source.label, spec.image_size, trained, trained),
-        )
+    return Embedder(model, steps, precision)

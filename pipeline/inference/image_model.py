@@ -1,20 +1,15 @@
 """`ImageModel`: a loaded model with its preprocessing, which gives one output for each image."""
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
 import torch
 from PIL import Image
 
 from pipeline.data.image_set import Sample
-from pipeline.data.images.decoding import BadImageError
 from pipeline.data.images.preprocessing import Preprocessing
-from pipeline.data.images.value_range import SAMPLED_IMAGES
 from pipeline.errors import PipelineError, UsageError
 from pipeline.inference.map_images import image_batches, map_images, stack_pixels
 from pipeline.train.loader import Batch
@@ -48,21 +43,11 @@ class ImageModel(ABC, Generic[Output]):
     def predict(self, batch: Batch) -> Sequence[Output]:
         """Returns the output for each image of a batch that is on the device."""
 
-    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
-        """Returns a model that shares these weights, and prepares its images in another way."""
+    def with_range(self, values: Sequence[float] | None) -> Self:
+        """Returns a model that shares these weights, and has the user's value range if any."""
         other = copy.copy(self)
-        other.preprocessing = preprocessing
+        other.preprocessing = self.preprocessing.with_range(values, "--value-range LOW HIGH")
         return other
-
-    def fitted_to(
-        self,
-        images: Sequence[Sample],
-        value_range: Sequence[float] | None = None,
-        setting: str = "--value-range LOW HIGH",
-    ) -> Self:
-        """Returns the model with the user's value range, or its own, or else an estimate."""
-        given = self.preprocessing.with_range(value_range, setting)
-        return self.with_preprocessing(given.fitted_to(_sample_files(images), "the input", setting))
 
     def map(
         self,
@@ -97,15 +82,6 @@ class ImageModel(ABC, Generic[Output]):
                 f"The GPU ran out of memory with a batch of {batch_size}. Lower --batch-size."
             ) from error
         unreadable += ({"image": images[n].path, "reason": why} for n, why in reasons.items())
-
-
-def _sample_files(images: Sequence[Sample]) -> Iterator[bytes | Image.Image]:
-    """Yields an even sample of the images that may have more than 8 bits."""
-    is_jpeg = (each.source.lower().endswith((".jpg", ".jpeg")) for each in images)
-    candidates = np.flatnonzero(~np.fromiter(is_jpeg, bool))
-    for position in candidates[:: math.ceil(len(candidates) / SAMPLED_IMAGES) or 1].tolist():
-        with suppress(BadImageError):  # it is reported when its turn comes
-            yield images[position].read()
 
 
 def require_readable(count: int) -> None:

@@ -59,7 +59,7 @@ def predict(
     if min_score is not None and predictor.kind != "detector":
         raise UsageError("--min-score is for a detector's objects. Leave it out.")
     samples = list_images(images)
-    predictor = predictor.fitted_to(samples, value_range)
+    predictor = predictor.with_range(value_range)
     size = batch_size or BATCH_SIZES[predictor.kind]
     returned: list[Prediction] | None = []
     unreadable: Unreadable = []

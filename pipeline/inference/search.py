@@ -100,7 +100,7 @@ def search(
         else:
             others.append(each)
     query, samples = matcher.query(text), list_images(others)
-    scorer = _TextScorer(matcher, query).fitted_to(samples, value_range)
+    scorer = _TextScorer(matcher, query).with_range(value_range)
     unreadable: Unreadable = []
     scores = scorer.map(samples, batch_size, unreadable, progress="Searching") if others else ()
     matches = chain(

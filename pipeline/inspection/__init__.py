@@ -18,7 +18,7 @@ from pipeline.inspection.images import describe_images
 from pipeline.inspection.page import findings, render_inspection, summary_lines, visible
 from pipeline.inspection.statistics import describe_captions, describe_overlap, describe_rejects
 from pipeline.io.storage import Location, access_errors, is_plain_name
-from pipeline.model.backbone_settings import declared_spec, with_backbone
+from pipeline.model.backbone_settings import untrained_spec, with_backbone
 from pipeline.model.objectives import objective_class
 from pipeline.pretrain.datasets import find_captions, splits_read
 from pipeline.pretrain.vocabulary import find_tokenizer, train_tokenizer, with_fitting_length
@@ -162,7 +162,7 @@ def _with_start(config: Config, storage: Location) -> tuple[WarmStart | None, Co
     """
     if config.init != InitConfig():
         return find_warm_start(config, storage)
-    return None, with_backbone(config, declared_spec(config.model))
+    return None, with_backbone(config, untrained_spec(config.model))
 
 
 def _tokenizer(

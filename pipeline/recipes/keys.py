@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.io.secrets import redact
-from pipeline.task_table import CROP_KEYS, TRANSFER_TASKS, TaskEntry
+from pipeline.task_table import CROP_KEYS, RESIZE_KEYS, TRANSFER_TASKS, TaskEntry
 
 Settings = dict[str, Any]
 
@@ -69,7 +69,7 @@ _BACKBONE = ("model.backbone", "model.pixel_", "model.zero_init_residual", "mode
 _SHARED = (*_BACKBONE, "data.value_range", "train.seed", "train.precision")
 
 INHERITED = (
-    *(*OPERATIONAL, *_SHARED, "data.image_size"),
+    *(*OPERATIONAL, *_SHARED, *RESIZE_KEYS, "data.image_size"),
     *("svm.", "few_shot.", "detection.", "labels."),
 )
 """What a transfer task takes from the top of a recipe. The rest there describes pretraining."""

@@ -392,11 +392,14 @@ def test_the_example_beside_a_torchvision_export_runs(pretrained, tmp_path, monk
     assert "- Start: random weights" in card
 
 
-def test_a_resnet_that_was_trained_at_another_size_says_so(pretrained, tmp_path):
-    command = "export", "base", tmp_path, "--format=timm", "--json"
-    finished = pretrained(*command)
-    assert finished.json["preprocessing"]["image_size"] == 224 and "--image-size 64" in finished.err
-    assert "The run's images had 64 px" in (tmp_path / "README.md").read_text()
+def test_a_resnet_is_exported_at_the_size_that_it_was_trained_at(pretrained, tmp_path):
+    result = pretrained("export", "base", tmp_path / "timm", "--format=timm", "--json").json
+    assert result["preprocessing"]["image_size"] == 64
+    assert (
+        pretrained("export", "base", tmp_path / "r.safetensors", "--format=torchvision").status == 0
+    )
+    for name in ("timm", "r.safetensors"):
+        assert pipeline.load_backbone(tmp_path / name).spec.image_size == 64
 
 
 def test_a_folder_is_written_to_a_url_and_replaces_an_earlier_export(store, tmp_path):

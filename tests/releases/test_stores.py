@@ -24,6 +24,7 @@ from tests.support.sources import (
 EARLIER_SMOKE = (
     *("data.max_tokens=30", "data.keep_text=false", "data.swap_sides=true", "data.flip=0.5"),
     *("data.jitter=0.8", "data.min_crop_area=0.2", "probe.keep_start=false"),
+    *("data.eval_crop=1", "data.interpolation=bilinear"),
 )
 """The pretraining settings in which that recipe has changed since caed34c."""
 
@@ -61,7 +62,9 @@ def test_runs_give_the_same_status_features_and_answers_and_stay_unchanged(relea
     for name, expected in release.features.items():
         backbone = pipeline.load_backbone(name, "store")
         assert_close(backbone.pooled(pixels)[0, :8].tolist(), expected, 1e-4)
-        settings = json.loads((release.run(name) / "run.json").read_text())["settings"]
+        settings = json.loads((release.root / "store/runs" / name / "run.json").read_text())[
+            "settings"
+        ]
         assert backbone.spec.image_size == settings.get("data.image_size", 224)
     for name, (command, *_) in release.commands.items():  # the crop lay up to a pixel away
         if command in ("caption", "predict"):

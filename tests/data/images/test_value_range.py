@@ -4,6 +4,7 @@ import io
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -167,15 +168,34 @@ def test_a_study_probes_and_captions_with_the_datasets_range(trained, ranges, cl
     assert ranges == {(0, 5000)}
 
 
-def test_captioning_takes_the_flag_then_the_runs_range_then_an_estimate(
-    trained, pretrained, ranges, classes
-):
-    for virtex, arguments, expected in (
-        (trained, ["deep", classes / "val"], (0, 5000)),
-        (trained, ["deep", "--data", "d", "--limit", 1], (0, 5000)),
-        (trained, ["deep", classes / "val", "--value-range", 0, 4500], (0, 4500)),
-        (pretrained, ["base", classes / "val"], (0, 4095)),
+def test_captioning_takes_the_flag_then_the_runs_range(trained, ranges, classes):
+    for arguments, expected in (
+        (["deep", classes / "val"], (0, 5000)),
+        (["deep", "--data", "d", "--limit", 1], (0, 5000)),
+        (["deep", classes / "val", "--value-range", 0, 4500], (0, 4500)),
     ):
         ranges.clear()
-        assert virtex("caption", *arguments, "--beam", 1, "--json").json["captions"]
+        assert trained("caption", *arguments, "--beam", 1, "--json").json["captions"]
         assert ranges == {expected}
+
+
+def test_without_a_range_an_images_result_depends_on_no_other_image(pretrained, tmp_path):
+    levels = np.random.default_rng(0).integers(256, size=(40, 50))
+    levels[0, :2] = 0, 255
+    kinds = {
+        "8.tif": levels.astype("uint8"),
+        "12.tif": (levels * 4095 / 255).round().astype("uint16"),
+        "16.tif": (levels * 257).astype("uint16"),
+        "float.tif": (levels / 255).astype("float32"),
+        "signed.tif": (levels * 8 - 1000).astype("int16"),
+        "thermal.tif": (levels + 30000).astype("uint16"),
+    }
+    images = write_files(tmp_path / "images", {name: tiff(each) for name, each in kinds.items()})
+    assert pretrained("embed", "base", images, "--out", tmp_path / "e.parquet").status == 0
+    vectors = np.array(pq.read_table(tmp_path / "e.parquet")["embedding"].to_pylist())
+    assert np.allclose(vectors, vectors[0], atol=1e-4) and len(vectors) == len(kinds)
+    together, alone = (
+        pretrained("caption", "base", given, "--beam", 1, "--json").json["captions"][0]
+        for given in (images, images / "12.tif")
+    )
+    assert together["log_prob"] == pytest.approx(alone["log_prob"], abs=1e-4)
