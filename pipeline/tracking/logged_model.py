@@ -112,7 +112,7 @@ def log_mlflow_model(
             experiment, name, run_id, {_CONTENT_TAG: content}, params
         )
         saved = Model.load(str(folder))
-        saved.run_id, saved.artifact_path = run_id, without_secrets(logged.artifact_location)
+        saved.run_id = run_id  # but no `artifact_path`: the file may be published
         saved.model_id = saved.model_uuid = logged.model_id
         saved.save(str(folder / "MLmodel"))
         if logged.status != "READY":  # it is new, or its upload was interrupted
