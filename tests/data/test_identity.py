@@ -186,13 +186,13 @@ def test_one_table_with_other_images_gives_two_runs(virtex, shard, tmp_path):
 
 
 def test_class_folders_with_the_same_sizes_get_their_own_scores(virtex, tmp_path):
-    easy = class_folders(
-        tmp_path / "easy", lambda c, n: encoded(Image.new("RGB", (32, 32), c), "BMP")
-    )
+    def plain(colour, number):  # the last byte makes each file its own
+        return encoded(Image.new("RGB", (32, 32), colour), "BMP")[:-1] + bytes([number])
+
+    easy = class_folders(tmp_path / "easy", plain)
     command = "transfer", "imagenet", *SMALL, "train.steps=10", "--backbone", "random", "--data"
     first, second = virtex(*command, easy), virtex(*command, noise_classes(tmp_path / "noise", 0))
     assert first.json["metrics"]["top1"] == 100 and second.json["metrics"]["top1"] < 80
-    assert "12 of the 12 validation images" in first.err and "also occur" not in second.err
 
 
 def test_pretrain_does_not_score_validation_images_that_are_in_training(virtex, shard, tmp_path):

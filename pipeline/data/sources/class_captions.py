@@ -8,6 +8,7 @@ from pipeline.data.sources.class_folders import read_labelled_folder
 from pipeline.data.sources.paths import is_image_name
 from pipeline.data.sources.rows import Columns
 from pipeline.data.sources.source import Source
+from pipeline.data.sources.tables import read_table_folder
 from pipeline.data.sources.templates import Template
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.serialization import fingerprint
@@ -21,7 +22,15 @@ _NO_CLASSES = ("images", "jpegimages")
 def read_class_captions(source: Source) -> list[ImageSet]:
     """Reads class folders, or a folder's table of labels. A template calls the class `{label}`."""
     columns = Columns(source.columns.image, kinds=("image", "label"))
-    sets = read_labelled_folder(replace(source, need="labels", columns=columns, split=None))
+    labelled = replace(source, need="labels", columns=columns, split=None)
+    listing = replace(labelled, need="images", columns=replace(columns, kinds=("image", "image")))
+    if not (source.columns.template or read_table_folder(labelled)):
+        for table in read_table_folder(listing):  # it may have captions under another name
+            raise UsageError(
+                f"{table.origin} lists images, and has no column named like a caption. Pass "
+                '--caption-column or --caption-template, where "{label}" is an image\'s folder.'
+            )
+    sets = read_labelled_folder(labelled)
     classes = sets[0].classes if sets else ()
     if len(classes) < 2 or any(name.lower() in _NO_CLASSES for name in classes):
         return []

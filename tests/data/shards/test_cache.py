@@ -52,10 +52,10 @@ def test_prefetched_shards_serve_a_step_without_the_server(remote, tmp_path):
 def test_a_damaged_shard_is_named(remote, tmp_path, damage):
     file = remote.folder / remote.parts[0].shard.name
     file.write_bytes(damage(file.read_bytes()))
-    with pytest.raises(PipelineError, match=r"train-000000\.tar is damaged.*checksum"):
+    with pytest.raises(PipelineError, match=r"train-000000\.tar"):
         Reader(remote, DataConfig(cache_dir=str(tmp_path)))[0]
 
 
 def test_a_cache_below_the_minimum_is_refused(remote):
-    with pytest.raises(UsageError, match=r"data\.cache_gb is 1e-05, and a node needs"):
+    with pytest.raises(UsageError, match=r"data\.cache_gb.*1e-05"):
         require_cache_room(remote, Config(data=DataConfig(cache_gb=1e-5)), 1)

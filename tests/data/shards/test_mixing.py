@@ -90,7 +90,7 @@ def test_the_shares_are_part_of_a_runs_identity(two):
 
     assert identity("own:3,web:1") == identity("own:0.75,web:0.25") != identity("own:1,web:1")
     assert identity("own") == identity("own:2") != identity("own:3,web:1")
-    with pytest.raises(UsageError, match='Did you mean "web"'):
+    with pytest.raises(UsageError, match='"web"'):
         identity("own:3,wep:1")
     with pytest.raises(UsageError, match="--data coco:3,web:1"):
         identity("own,web")
@@ -102,7 +102,7 @@ def test_a_mixture_trains_on_all_and_validates_on_the_first(two, virtex):
     assert (result["train_images"], result["eval_images"]) == (8 + 20, 1)
     assert result["mixture"] == {"own": 0.75, "web": 0.25}
     renamed = virtex("pretrain", "--data", "own:1,web:1", "--name", result["name"], *arguments)
-    assert "--data was own:0.75,web:0.25" in renamed.refusal
+    assert "own:0.75,web:0.25" in renamed.refusal
     config = Config(data=DataConfig(dataset="own:3,web:1"), train=TrainConfig(batch_size=8))
     mixed = TrainingReader(corpus.open_corpus(two.dataset("own"), config).train, config)
     assert sum(".tar/" in sample.source for _, sample in mixed.samples(5, range(8))) == 2

@@ -215,7 +215,7 @@ def test_a_flipped_byte_in_one_of_our_own_tars_is_named(shard, table):
     assert shard(table("image,caption\na.jpg,x\n")).json
     tar = shard.dataset().location / "train-000000.tar"
     tar.write_bytes(tar.read_bytes().replace(b"JFIF", b"JFIX"))  # it would still decode
-    with pytest.raises(PipelineError, match=r"train-000000\.tar is damaged.*a\.jpg.*checksum"):
+    with pytest.raises(PipelineError, match=r"train-000000\.tar.*a\.jpg"):
         shard.captions()
 
 

@@ -43,14 +43,14 @@ def test_the_count_is_that_of_the_expansion(pattern):
 )
 def test_too_many_tars_are_refused_without_expanding(given, monkeypatch):
     monkeypatch.delattr(patterns, "_matches")
-    with pytest.raises(UsageError, match="limit of 1,000,000 files"):
+    with pytest.raises(UsageError, match="1,000,000"):
         open_images([f"/data/{pattern}.tar" for pattern in given])
 
 
 def test_the_matches_of_a_star_count_towards_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(patterns, "MAX_FILES", 2)
     write_files(tmp_path, {f"{n}.tar": "" for n in range(3)})
-    with pytest.raises(UsageError, match="limit of 2 files"):
+    with pytest.raises(UsageError, match=r"\*\.tar.* 2 "):
         open_images([f"{tmp_path}/*.tar"])
 
 

@@ -106,3 +106,10 @@ def test_pretraining_leaves_images_without_a_caption_aside(virtex, shard, tmp_pa
         "pretrain", "--recipe", "smoke", "--data", "d", "--local", "--json", *settings
     ).json
     assert (run["train_images"], run["eval_images"]) == (9, 1)
+
+
+def test_folders_do_not_replace_the_captions_of_an_unknown_column(shard, tmp_path):
+    files = {"2023/a.jpg": picture(0), "2024/b.jpg": picture(1)}
+    root = write_files(tmp_path / "in", files | {"t.csv": "image,de\n2023/a.jpg,Ein Hund\n"})
+    assert "t.csv" in shard(root).refusal
+    assert shard(root, "--caption-column", "de").json and shard.captions() == {0: ["Ein Hund"]}
