@@ -71,7 +71,7 @@ class FinishedRun:
         A few-shot run also gives the score of the classifier that it kept, which is one draw's.
         """
         entry, metrics = TRANSFER_TASKS.get(self.record.task), self.result["metrics"]
-        names = (*entry.metrics, "stored_top1") if entry else metrics
+        names = (*entry.metrics, "stored_top1", "stored_mAP") if entry else metrics
         return {name: metrics[name] for name in names if metrics.get(name) is not None}
 
     def started_from(self, name: str, record: RunRecord) -> bool:

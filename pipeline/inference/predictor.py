@@ -28,7 +28,7 @@ PICTURE_WIDTHS = (256, 1024)
 _BANNER_HEIGHT = 28
 
 Prediction = dict[str, Any]
-"""A classifier's `label` and `score`, with every class's under `scores` if it is multi-label.
+"""A classifier's `label` and `score`. A multi-label one adds `labels` and every class's `scores`.
 
 Or a detector's `objects`: each has `label`, `score` and `box`, and may have its dataset's
 `category_id` and a `segmentation` in COCO's run-length encoding.
@@ -46,6 +46,8 @@ class Predictor(ImageModel[Prediction]):
         scale = min(max(max(image.size), PICTURE_WIDTHS[0]), PICTURE_WIDTHS[1]) / max(image.size)
         width, height = (max(1, round(side * scale)) for side in image.size)
         text, font = f"{prediction['label'][:80]}  {prediction['score']:.2f}", label_font(16)
+        if "labels" in prediction:
+            text = ", ".join(prediction["labels"])[:80] or "nothing"
         size = max(width, round(font.getlength(text)) + 12), height + _BANNER_HEIGHT
         picture = Image.new("RGB", size, "white")
         picture.paste(image.resize((width, height)), (0, _BANNER_HEIGHT))
@@ -75,6 +77,7 @@ class ClassifierPredictor(Predictor):
         if self.model.head_spec.multilabel:
             for row, own in zip(rows, scores.tolist(), strict=True):
                 row["scores"] = dict(zip(self.classes, own, strict=True))
+                row["labels"] = [name for name, score in row["scores"].items() if score >= 0.5]
         return rows
 
 

@@ -13,7 +13,7 @@ from pipeline.runs.run import Row
 
 MAX_POINTS = 120
 MAX_FIGURES = 20
-_METRICS = ("loss", "val_loss", "probe_mAP", "probe_top1", "caption_probe", "top1")
+_METRICS = ("loss", "val_loss", "probe_mAP", "probe_top1", "caption_probe", "top1", "mAP")
 
 
 def curves_section(runs: Runs) -> Section:

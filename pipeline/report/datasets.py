@@ -127,7 +127,7 @@ def _per_class_table(ranking: Ranking, images: Mapping[str, float]) -> Table | N
     """Returns a table with a row per class and a column per backbone, weakest class first."""
     shown = dict(list(ranking.items())[:MAX_BACKBONES])
     best = next(iter(shown.values()))
-    metric = best[0].metrics[0]
+    metric = "AP" if best[0].score("mAP") is not None else best[0].metrics[0]
 
     def cell(runs: Runs, name: str) -> Cell:
         with_class = [run for run in runs if name in run.per_class]

@@ -5,6 +5,7 @@ package beyond `REQUIREMENTS`.
 """
 
 import json
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +54,18 @@ class ServedModel:
         if not self.classes:
             return outputs.numpy()
         scores = outputs.sigmoid() if self.description["multilabel"] else outputs.softmax(1)
-        return pd.DataFrame(
+        table = pd.DataFrame(
             {
                 "label": [self.classes[best] for best in outputs.argmax(1).tolist()],
                 "score": scores.amax(1).double().numpy(),
                 "scores": scores.tolist(),
             }
         )
+        if self.description["multilabel"]:
+            table["labels"] = [
+                list(compress(self.classes, own)) for own in (scores >= 0.5).tolist()
+            ]
+        return table
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:

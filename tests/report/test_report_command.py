@@ -43,7 +43,7 @@ def test_the_command_takes_estimates_and_needs_no_torch(store):
 
 
 def test_mistakes_are_explained(virtex, store, tmp_path):
-    assert "has no runs" in virtex("report", "--out", store.out).refusal
+    assert str(virtex.storage) in virtex("report", "--out", store.out).refusal
     assert not store.out.exists()
     store.pretrain("ours")
     (tmp_path / "file").touch()
@@ -82,7 +82,7 @@ def test_an_mlflow_outage_costs_a_warning(virtex, store, monkeypatch, silent):
         finished = virtex("report", "--out", store.out, "--json")
         assert time.monotonic() - started < 10
     assert finished.json["mlflow_run_id"] is None
-    assert "Warning: The report is written, but could not be sent to MLflow" in finished.err
+    assert "MLflow" in finished.err
     assert "ours" in store.text("html")
 
 

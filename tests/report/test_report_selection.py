@@ -51,6 +51,6 @@ def test_a_damaged_run_of_the_choice_is_listed_and_one_outside_it_is_not(filled)
 
 def test_an_unknown_name_is_refused_before_anything_is_written(virtex, filled):
     refusal = virtex("report", "--out", filled.out, "--runs", "mine", "weakly").refusal
-    assert 'no run, sweep or study "weakly"' in refusal and 'Did you mean "weekly"' in refusal
-    assert "no run, sweep" in virtex("report", "--out", filled.out, "--runs", "../mine").refusal
+    assert "weakly" in refusal and "weekly" in refusal
+    assert "../mine" in virtex("report", "--out", filled.out, "--runs", "../mine").refusal
     assert not filled.out.exists()

@@ -15,6 +15,7 @@ import pipeline
 from pipeline.data.content import Hasher
 from pipeline.io.storage import Location
 from pipeline.runtime.arguments import config
+from pipeline.tasks import few_shot
 from pipeline.tasks.base import open_task
 from pipeline.tasks.few_shot import LOGIT_SCALE, RIDGE, fit_ridge
 from pipeline.tasks.labelled import MOST_CLASSES_IN_MATRIX, class_scores
@@ -173,9 +174,22 @@ def test_ridge_equals_scikit_learns(channels):
     labels = torch.arange(11) % 3
     penalty = RIDGE * float(features.var(0, correction=0).sum())
     theirs = Ridge(penalty).fit(features.numpy(), np.eye(3)[labels])
-    weight, bias = fit_ridge(features, labels, 3)
+    weight, bias = fit_ridge(features, torch.eye(3)[labels].to_sparse())
     np.testing.assert_allclose(weight / LOGIT_SCALE, theirs.coef_, atol=1e-5)
     np.testing.assert_allclose(bias / LOGIT_SCALE, theirs.intercept_, atol=1e-5)
+
+
+def test_few_shot_never_holds_the_logits_of_all_images(virtex, tints, monkeypatch):
+    def best_classes(logits):
+        sizes.append(logits.numel())
+        return real(logits)
+
+    command = "transfer", "few-shot", "--backbone", "random", "--data", tints, *SMALL
+    whole, sizes, real = virtex(*command, "--name=whole").json, [], few_shot.best_classes
+    monkeypatch.setattr(few_shot, "LOGITS_AT_ONCE", 15)
+    monkeypatch.setattr(few_shot, "best_classes", best_classes)
+    assert virtex(*command, "--name=parts").json["per_class"] == whole["per_class"]
+    assert max(sizes) == 15
 
 
 def test_thousands_of_classes_keep_their_scores_and_the_worst_confusions():

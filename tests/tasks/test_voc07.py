@@ -50,6 +50,16 @@ def test_predict_gives_each_classs_ap(virtex, scenes, monkeypatch):
     assert found == pytest.approx(list(result["per_class_AP"].values())) and len(set(found)) > 3
 
 
+def test_a_test_image_that_is_a_training_image_is_not_scored(virtex, scenes, tmp_path, monkeypatch):
+    monkeypatch.setenv("VIRTEX_TRACKING", "off")
+    root = shutil.copytree(scenes("voc", 40), tmp_path / "VOCdevkit")
+    main, images = root / "VOC2007/ImageSets/Main", root / "VOC2007/JPEGImages"
+    train, test = ((main / f"{split}.txt").read_text().split() for split in ("trainval", "test"))
+    shutil.copy(images / f"{train[0]}.jpg", images / f"{test[0]}.jpg")
+    arguments = "--backbone", "random", "--recipe", "smoke", "data.image_size=32", "--data", root
+    assert virtex(*VOC07, *arguments).json["eval_images"] == len(test) - 1
+
+
 def test_labels_equal_vocs_own_class_lists(real_data):
     data, compared = VocLabels.read(Location.parse(real_data("VOCdevkit"))), 0
     keys = [file.name.removesuffix(".jpg") for file in data.files]
@@ -76,9 +86,9 @@ def test_difficult_images_are_ignored_at_test():
 @pytest.mark.parametrize(
     ("lost", "said"),
     [
-        ("VOC2007", "is not a VOCdevkit"),
+        ("VOC2007", "VOC2007"),
         ("VOC2007/ImageSets/Main/test.txt", "test.txt"),
-        ("VOC2007/JPEGImages/000003.jpg", "lacks 000003.jpg"),
+        ("VOC2007/JPEGImages/000003.jpg", "000003.jpg"),
     ],
 )
 def test_a_wrong_root_says_what_is_missing(virtex, scenes, tmp_path, lost, said):

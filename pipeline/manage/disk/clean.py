@@ -27,7 +27,7 @@ ABANDONED_AFTER_SECONDS = 24 * 3600
 """For the partial files and uploads that no lease protects."""
 
 _PARTIAL_FILES = "partial files"
-_WITHOUT_LEASE = ("checksums", "generated", "outputs", "reports")
+_WITHOUT_LEASE = ("checksums", "generated", "unpacked", "outputs", "reports")
 _PROBE = r"\.(?:write-check|node-check|doctor)-[0-9a-f]{32}"
 _OWN_UPLOAD = (
     rf"runs/[^/]+/(?:{own_files.RUN_FILE})|embeddings/[0-9a-f]+/(?:{own_files.EMBEDDING_FILE})"
