@@ -42,6 +42,7 @@ def format_adapt(result: dict[str, Any], args: Namespace) -> str:
     metrics, name = result["metrics"], shlex.quote(result["name"])
     titles = {
         "top1": f"{result.get('shots')}-shot top-1 on your labels",
+        "mAP": f"{result.get('shots')}-shot mAP on your labels",
         "search_recall": "search recall at 10",
         "cluster_probe": "cluster probe (needs no labels)",
     }
@@ -63,7 +64,7 @@ def format_adapt(result: dict[str, Any], args: Namespace) -> str:
             "another --backbone. `virtex inspect "
             f"{result['dataset']}` shows whether the captions fit their images."
         )
-    elif metrics.get("top1", 0) < metrics.get("start_top1", 0):
+    elif any(metrics.get(key, 0) < metrics.get(f"start_{key}", 0) for key in ("top1", "mAP")):
         lines.append(
             "On your labels it scores below the start. To let them choose the weights, repeat the "
             "command with probe.data=CLASS_FOLDERS and another --name."
@@ -139,10 +140,11 @@ def format_transfer(result: dict[str, Any], args: Namespace) -> str:
         f"Backbone {result['backbone_label']}, scored on {result['eval_images']:,} images of {on}",
     ]
     if "stored_draw" in result:
+        metric = "mAP" if "mAP" in result["metrics"] else "top1"
         lines.append(
-            f"top1 is the mean accuracy of {count_with_noun(result['draws'], 'classifier')}, each "
+            f"{metric} is the mean score of {count_with_noun(result['draws'], 'classifier')}, each "
             f"fitted on up to {count_with_noun(result['shots'], 'image')} per class. The one "
-            "closest to that mean is saved, and its accuracy is stored_top1."
+            f"closest to that mean is saved, and its score is stored_{metric}."
         )
     if result.get("held_out") and "validation_file" in result:
         lines.append(f"Those images were held out, and are listed in {result['validation_file']}")
@@ -227,6 +229,9 @@ def format_predict(result: dict[str, Any], args: Namespace) -> str:
             least = SHOWN_SCORE if args.min_score is None else 0
             counts = Counter(each["label"] for each in row["objects"] if each["score"] >= least)
             found = ", ".join(f"{count} {label}" for label, count in counts.most_common())
+            lines.append(f"{row['image']}\t{found or 'nothing'}")
+        elif "labels" in row:
+            found = ", ".join(f"{name} {row['scores'][name]:.3f}" for name in row["labels"])
             lines.append(f"{row['image']}\t{found or 'nothing'}")
         else:
             lines.append(f"{row['image']}\t{row['label']}\t{row['score']:.3f}")

@@ -56,7 +56,7 @@ def adapt(
     hasher, columns = Hasher(storage, compute), Columns.of_flags(None, (), None, caption_template)
     sources = open_images(paths, "captions", images=images, columns=columns)
     inputs, config = find_inputs(config, storage, hasher)
-    scored = scored_files(labels, hasher) if labels else set()
+    scored = scored_files(labels, hasher, config.labels) if labels else set()
     captions = CaptionDataset.of(sources, hasher)
     shard_after_checks(captions, inputs, compute)
 
@@ -78,6 +78,7 @@ def adapt(
         transfer(LABELS_TASK, RECIPE, few_shot, each, labels, storage, compute)
         for each in (start.source, ours)
     )
-    scores = {"top1": after["metrics"]["top1"], "start_top1": before["metrics"]["top1"]}
+    metric = "mAP" if "mAP" in after["metrics"] else "top1"
+    scores = {metric: after["metrics"][metric], f"start_{metric}": before["metrics"][metric]}
     about = {"shots": after["shots"], "classifier_run": after["name"]}
     return result | about | {"metrics": result["metrics"] | scores}

@@ -8,7 +8,6 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.data.content import Hasher
-from pipeline.data.image_set import warn_of_shared
 from pipeline.data.shards.batches import Corpus, parse_shares
 from pipeline.data.shards.comparing import require_same_tars
 from pipeline.data.shards.manifest import DatasetFolder, changed_tar_error
@@ -117,7 +116,8 @@ def plan_pretraining(
     if not inputs:
         inputs, config = find_inputs(config, dataset.storage, hasher)
     if labels := config.data.exclude_val_of:
-        of_data["excluded"] = fingerprint(sorted(scored_files(Location.parse(labels), hasher)))
+        scored = scored_files(Location.parse(labels), hasher, config.labels)
+        of_data["excluded"] = fingerprint(sorted(scored))
     experiment = Experiment(PRETRAIN, recipe, config, of_data | inputs.fingerprints())
     return PretrainPlan(experiment, dataset, inputs)
 
@@ -196,7 +196,8 @@ def check_inputs(
         steps = inputs.warm_start.source.preprocessing().with_settings(config.data)
     steps = steps.with_range(corpus.value_range())
     if probe := inputs.probe:
-        warn_of_shared(probe.images.shared, len(probe.images.val), probe.images.root)
+        if copies := probe.images.shared:
+            log.info("The probe does not score its %d copies of training images.", copies)
         steps = steps.fitted_to_spans(probe.images.survey.spans, probe.images.root)
 
     tokenizer = _tokenizer_for(plan, run, corpus)

@@ -162,6 +162,8 @@ def _signature(description: dict[str, Any]) -> Any:
 
     if "classes" in description:
         columns = {"label": "string", "score": "double", "scores": Array(DataType.double)}
+        if description["multilabel"]:
+            columns["labels"] = Array(DataType.string)
         outputs = [ColSpec(kind, name) for name, kind in columns.items()]
     else:
         outputs = [TensorSpec(np.dtype("float32"), (-1, description["outputs"]))]

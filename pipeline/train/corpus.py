@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from pipeline.config import Config, DataConfig
+from pipeline.config import Config, DataConfig, LabelsConfig
 from pipeline.data.content import Hasher
 from pipeline.data.image_set import read_image_file
 from pipeline.data.images.value_range import ValueRange, parse_value_range
@@ -77,7 +77,7 @@ def open_corpus(dataset: DatasetFolder, config: Config, searched: int = MOST_COM
     uncaptioned = _without(uncaptioned, val, searched)
     trains = {name: own.fraction(data.fraction, data.fraction_seed) for name, own in trains.items()}
     if data.exclude_val_of:
-        scored = scored_files(Location.parse(data.exclude_val_of), Hasher())
+        scored = scored_files(Location.parse(data.exclude_val_of), Hasher(), config.labels)
         trains = {
             name: own.where(lambda row: file_key(row) not in scored) for name, own in trains.items()
         }
@@ -120,9 +120,9 @@ def file_keys(files: Sequence[Location]) -> list[FileKey]:
     return [file_key(each) for _, each in read if isinstance(each, bytes)]
 
 
-def scored_files(root: Location, hasher: Hasher) -> set[FileKey]:
+def scored_files(root: Location, hasher: Hasher, labels: LabelsConfig) -> set[FileKey]:
     """Returns the keys of a labelled dataset's validation images."""
-    return set(file_keys(LabelledDataset.read(root, hasher).val.files()))
+    return set(file_keys(LabelledDataset.read(root, hasher, labels).val.files()))
 
 
 def _by_captions(

@@ -15,7 +15,7 @@ from pipeline.data.sources.paths import normalise_path
 from pipeline.data.sources.rows import class_name
 from pipeline.data.sources.source import Source
 from pipeline.data.sources.split_names import SPLIT_WORDS, split_in_path, splits_of_folders
-from pipeline.data.sources.tables import is_table_name, read_table_folder
+from pipeline.data.sources.tables import is_table_name, read_table_folder, table_rows
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.serialization import fingerprint
 from pipeline.io.storage import Location
@@ -53,6 +53,14 @@ def _read_folder(
     tables = read_table_folder(source, list(paths))
     if tables and (own_sets := tables if split == "test" else _covering(tables, folder, paths)):
         return [replace(each, name=split or each.name) for each in own_sets]
+
+    has_classes = len(inside) > 1 and not all(map(split_in_path, inside))
+    is_flat = not has_classes and not any(
+        "/" in path or is_table_name(path) for own in inside.values() for path in own
+    )
+    if is_flat and not tables and split in ("", "train"):
+        for name in filter(is_table_name, paths):  # the error names the table's columns
+            next(table_rows(folder / name, source.columns), None)
 
     is_bare = not any("/" not in path for path in _images(paths))
     if len(inside) == 1 and is_bare and _is_wrapper(*next(iter(inside.items())), split):

@@ -24,7 +24,7 @@ _FLAGS = {
     **dict.fromkeys(("0", "false", "no", ""), False),
 }
 _NO_CLASS_COLUMN = re.compile(r"|id|index|unnamed: \d+|fold|is_?(train|val|valid|test)")
-_BARE_LIST = re.compile(r"\[([^\[\]'\"]*,[^\[\]'\"]*|[\d.\s]*)\]")
+_BARE_LIST = re.compile(r"\[([^\[\]'\"]*)\]")
 
 Locate = Callable[[str], tuple[Location, str]]
 """Maps a name in a table to the image's folder, and to its name there."""
@@ -102,7 +102,7 @@ def _value_of(row: Row) -> object:
     cell = row.texts[0] if row.texts else None
     if isinstance(cell, str) and (text := cell.strip()).startswith(("[", "(", "{")):
         if match := _BARE_LIST.fullmatch(text):
-            parts = match[1].split(",") if "," in text else match[1].split()
+            parts = match[1].split(None if re.fullmatch(r"[\d.\s]*", match[1]) else ",")  # NumPy's
             return [re.sub(r"^\s*(\d+)\.0*\s*$", r"\1", part) for part in parts]
         with suppress(ValueError, SyntaxError, TypeError):
             if isinstance(parsed := ast.literal_eval(text), list | tuple | set | dict):

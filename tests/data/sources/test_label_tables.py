@@ -110,6 +110,15 @@ def test_one_disagreeing_row_does_not_make_the_data_multi_label(tmp_path):
     assert [Path(each.source).name for each in read(file, multilabel=False).left_out] == ["p0.bmp"]
 
 
+def test_a_column_of_another_name_must_be_named(tmp_path):
+    write_files(tmp_path / "train_images", IMAGES)
+    write_files(tmp_path / "test_images", {"x.bmp": noise(98), "y.bmp": noise(99)})
+    column(NAMES, "diagnosis").to_csv(tmp_path / "train.csv", index=False)
+    with pytest.raises(UsageError, match=r"diagnosis.*--label-column"):
+        read(tmp_path)
+    assert list(read(tmp_path, column="diagnosis").classes) == NAMES
+
+
 def test_an_unclear_one_hot_cell_is_named(tmp_path):
     rows = one_hot(1, 0)
     rows.loc[4, "dog"] = -1
