@@ -30,7 +30,10 @@ def read_class_captions(source: Source) -> list[ImageSet]:
                 f"{table.origin} lists images, and has no column named like a caption. Pass "
                 '--caption-column or --caption-template, where "{label}" is an image\'s folder.'
             )
-    sets = read_labelled_folder(labelled)
+    try:
+        sets = read_labelled_folder(labelled)
+    except UsageError as error:
+        raise UsageError(f"{source.place} holds no captions. As for classes: {error}") from error
     classes = sets[0].classes if sets else ()
     if len(classes) < 2 or any(name.lower() in _NO_CLASSES for name in classes):
         return []

@@ -157,7 +157,7 @@ def _headerless(number: int, line: str, is_image: Callable[[str], bool]) -> _Lay
 
 def _is_id(cell: str) -> bool:
     """True if the cell holds one word with a digit."""
-    return bool(re.fullmatch(_ID, cell))
+    return bool(re.fullmatch(_ID, cell.strip()))
 
 
 def _is_url(cell: str) -> bool:

@@ -113,3 +113,9 @@ def test_folders_do_not_replace_the_captions_of_an_unknown_column(shard, tmp_pat
     root = write_files(tmp_path / "in", files | {"t.csv": "image,de\n2023/a.jpg,Ein Hund\n"})
     assert "t.csv" in shard(root).refusal
     assert shard(root, "--caption-column", "de").json and shard.captions() == {0: ["Ein Hund"]}
+
+
+def test_adapt_reads_the_columns_of_its_template(virtex, table):
+    assert (
+        '"color"' in virtex("adapt", table(CSV), "--caption-template", "{color}", "--local").refusal
+    )
