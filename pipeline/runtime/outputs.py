@@ -77,9 +77,15 @@ class Writer:
         """
         with ExitStack() as stack:
             with access_errors(output.place, "write"):
-                self._files_to_replace(output, output.names)
+                if output.folder.is_file():
+                    raise UsageError(f"Cannot write {output.place}: {output.folder} is no folder.")
                 work = stack.enter_context(_work_folder(output.folder))
                 (staged := work / "new").mkdir()
+                try:
+                    self._files_to_replace(output, output.names)
+                except (UsageError, FileNotFoundError):
+                    with _lock(output.folder, output):  # another command may just be publishing
+                        self._files_to_replace(output, output.names)
             with writing(output.place):
                 yield staged
                 checksums = _seal(staged)
@@ -111,8 +117,6 @@ class Writer:
         if one of them must stay.
         """
         folder, record = output.folder, self._read_record(output)
-        if folder.is_file():
-            raise UsageError(f"Cannot write {output.place}: {folder} is a file. Name a folder.")
         listed = folder.names() if output.pattern or output.alone else []
         taken = {*names, *(n for n in listed if output.pattern and re.fullmatch(output.pattern, n))}
         recorded: dict[str, list[str]] = record.get("files", {})

@@ -411,7 +411,7 @@ def test_a_folder_is_written_to_a_url_and_replaces_an_earlier_export(store, tmp_
     assert "head.weight" not in safetensors.torch.load(stored)
     assert pipeline.load_backbone(out).spec.image_size == 56
     assert "--overwrite" in store("export", "vit", out, "--format=mlflow").refusal
-    assert "config.json" in store("export", out, out, "--format=timm", "--overwrite").refusal
+    assert "model.safetensors" in store("export", out, out, "--format=timm", "--overwrite").refusal
     Location.parse(out).delete_folder()
 
 

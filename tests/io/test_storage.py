@@ -8,11 +8,13 @@ import fsspec
 import pytest
 
 from pipeline.errors import UsageError
+from pipeline.io.storage import Location
 from pipeline.runs import lease as leases
+from pipeline.runtime.outputs import Output, Writer
 from tests.support.clouds import SFTP_PASSWORD
 from tests.support.command import Virtex
 from tests.support.runs import RUN, assert_same, folder
-from tests.support.sources import pairs, write_tar
+from tests.support.sources import pairs, write_files, write_tar
 
 CLOUDS = [
     pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.cluster]) for kind in ("gs", "az")
@@ -40,6 +42,15 @@ def test_a_file_is_written_read_replaced_and_deleted(place, tmp_path):
     assert not file.is_file()
     with pytest.raises(FileNotFoundError):
         file.read_bytes()
+
+
+@everywhere
+def test_an_output_of_several_files_replaces_the_earlier_one(place, tmp_path):
+    writer = Writer("export", Location.parse(tmp_path / "store"))
+    for name in ("old/a[1]", "new/b"):
+        with writer.staged(Output.inside(place, "last", alone=True)) as staged:
+            write_files(staged, {"last": name, name: name})
+    assert place.names() == ["last", "new"] and (place / "last").read_bytes() == b"new/b"
 
 
 @everywhere
