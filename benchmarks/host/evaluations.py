@@ -128,7 +128,7 @@ def _share(
         task = Task(torch.nn.Identity(), lambda step, slots: {}, steps, [evaluation])
         return sum(bool(task.evaluations_due(step + 1, least)) for step in range(steps))
 
-    side, has_start = " before" if old else "", config.probe.keep_start
+    side, has_start = " before" if old else "", config.probe.keep_start is True
     validation = seconds["validation before" if old else f"validation of {recipe}"]
     total = count(config.train.eval_every) * (validation + seconds["previews"])
     total += 2 * has_start * seconds["caption probe"]
