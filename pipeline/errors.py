@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import difflib
 import errno
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_DISK_FULL = re.compile(
+    rf"\[Errno ({errno.ENOSPC}|{errno.EDQUOT})\]|No space left on device|Disk quota exceeded"
+    "|disk is full|No usable temporary directory|PytorchStreamWriter failed writing"
+)
+_NO_MEMORY = re.compile(
+    "MemoryError|out of memory|(can't|Cannot|Unable to) allocate|bad_alloc|STATUS_ALLOC_FAILED"
+)
 
 _URL_START = re.compile(r"(?<![\w+.-])(?=[\w+.-]+://)")
 # A user name and its colon. What follows the colon is not a port, and does not start a sentence.
@@ -55,14 +63,38 @@ def disk_full_errors() -> Iterator[None]:
     """Turns a full disk or quota inside the block into a PipelineError with the remedy."""
     try:
         yield
-    except OSError as error:
-        if error.errno not in _NO_SPACE:
+    except PipelineError:
+        raise
+    except Exception as error:
+        if not (full := _cause_saying(_DISK_FULL, error)):
             raise
-        where = f" while writing {error.filename}" if error.filename else ""
+        file = getattr(full, "filename", None)
+        where = f" while writing {file}" if file else ""
         raise PipelineError(
             f"The disk is full{where}. The stored files are intact. Free some space in the "
-            "storage, the cache or the temporary folder, and repeat the command."
+            f"storage, the cache or the temporary folder {temporary_folder()}, or point $TMPDIR at "
+            "a larger disk. Then repeat the command."
         ) from error
+
+
+def temporary_folder() -> str:
+    """Returns the folder for temporary files. Unlike `tempfile`, this works if it is full."""
+    return os.environ.get("TMPDIR") or "/tmp"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """True if an allocation failed, on the GPU or on the host."""
+    return not isinstance(error, PipelineError) and bool(_cause_saying(_NO_MEMORY, error))
+
+
+def _cause_saying(pattern: re.Pattern[str], error: BaseException | None) -> BaseException | None:
+    """Returns the error, or the first of its causes, whose type or message fits the pattern.
+
+    Torch, safetensors, SQLite and others report the system's errors in types of their own.
+    """
+    while error and not pattern.search(f"{type(error).__name__}: {error}"):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 @contextmanager

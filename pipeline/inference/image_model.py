@@ -5,12 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-import torch
 from PIL import Image
 
 from pipeline.data.image_set import Sample
 from pipeline.data.images.preprocessing import Preprocessing
-from pipeline.errors import PipelineError, UsageError
+from pipeline.errors import PipelineError, UsageError, is_out_of_memory
 from pipeline.inference.map_images import image_batches, map_images, stack_pixels
 from pipeline.train.loader import Batch
 from pipeline.train.world import World
@@ -77,9 +76,11 @@ class ImageModel(ABC, Generic[Output]):
         try:
             for batch, outputs in map_images(self.predict, batches, self.world, self.precision):
                 yield from zip(batch["positions"], outputs, strict=True)
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             raise PipelineError(
-                f"The GPU ran out of memory with a batch of {batch_size}. Lower --batch-size."
+                f"The model ran out of memory with a batch of {batch_size}. Lower --batch-size."
             ) from error
         unreadable += ({"image": images[n].path, "reason": why} for n, why in reasons.items())
 

@@ -3,18 +3,29 @@
 import functools
 import inspect
 import json
+import os
+import shutil
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
-from pipeline.errors import PipelineError, WorkerLostError, disk_full_errors, without_secrets
+from pipeline.errors import (
+    PipelineError,
+    WorkerLostError,
+    disk_full_errors,
+    is_out_of_memory,
+    temporary_folder,
+    without_secrets,
+)
 from pipeline.io.serialization import to_json
 from pipeline.runtime import process
 from pipeline.runtime.arguments import parameters_of
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+_FEWEST_FREE_BYTES = 2**20
 
 
 def api_call(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -76,6 +87,20 @@ def documented_errors() -> Iterator[None]:
                 yield
         except WorkerLostError as error:  # outside a run, nothing restarts a loader
             raise PipelineError(f"{str(error).rstrip('.')}. Repeat the command.") from error
+        except PipelineError:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise PipelineError(
+                    "The command ran out of memory. Use a smaller batch (--batch-size, or "
+                    "train.batch_size), smaller images, or fewer data.loader_workers."
+                ) from error
+            if _is_full(folder := temporary_folder()):  # Ray, for one, then fails in many ways
+                raise PipelineError(
+                    f"The temporary folder {folder} is full, and the command failed: "
+                    f"{error!r:.200}. Free some space there, or point $TMPDIR at a larger disk."
+                ) from error
+            raise
     except PipelineError as error:
         text = without_secrets(str(error))
         if not process.owns_process():
@@ -85,3 +110,8 @@ def documented_errors() -> Iterator[None]:
         if printed != without_secrets(printed):
             error.__cause__ = error.__context__ = None
         raise
+
+
+def _is_full(folder: str) -> bool:
+    """True if the folder's disk has next to no space left."""
+    return os.path.isdir(folder) and shutil.disk_usage(folder).free < _FEWEST_FREE_BYTES

@@ -10,8 +10,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
-
 from pipeline.config import Config
 from pipeline.data.order import micro_batches
 from pipeline.errors import (
@@ -21,6 +19,7 @@ from pipeline.errors import (
     WorkerLostError,
     count_with_noun,
     disk_full_errors,
+    is_out_of_memory,
     without_secrets,
 )
 from pipeline.io.progress import SECONDS_BETWEEN_LINES
@@ -265,7 +264,7 @@ def _run_on_worker(
 
 @contextmanager
 def worker_conditions(run: Run, config: Config, world: World) -> Iterator[None]:
-    """Sets a worker's process up for training, and explains a full disk or GPU within the block."""
+    """Sets a worker's process up for training, and explains a full disk or memory in the block."""
     if world.device.type == "cpu" and owns_process():  # this cannot be undone
         disable_malloc_trim()
     try:
@@ -274,7 +273,9 @@ def worker_conditions(run: Run, config: Config, world: World) -> Iterator[None]:
             raised_file_limit(world.loader_workers(config.data.loader_workers)),
         ):
             yield
-    except torch.OutOfMemoryError as error:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         raise _out_of_memory_error(run, config, world) from error
 
 
@@ -282,11 +283,12 @@ def _out_of_memory_error(run: Run, config: Config, world: World) -> PipelineErro
     """Returns the error that says which setting to lower, and to what."""
     train, record = config.train, run.record()
     used = len(micro_batches(train.batch_size, train.device_batch_size, world.size, world.rank)[-1])
-    problem = f"The GPU ran out of memory with {count_with_noun(used, 'image')} in a forward pass."
+    problem = f"The run ran out of memory with {count_with_noun(used, 'image')} in a forward pass."
     if used == 1:
-        return PipelineError(f"{problem} Use smaller images, a smaller model or a larger GPU.")
+        return PipelineError(f"{problem} Use smaller images, a smaller model or more memory.")
     section = f"transfer.{record.task}." if record and record.task in TRANSFER_TASKS else ""
     return PipelineError(
         f"{problem} Repeat the command with {section}train.device_batch_size={used // 2} or lower. "
-        "The run keeps its name and any checkpoints, and accumulates gradients."
+        "The run keeps its name and any checkpoints, and accumulates gradients. If the host's "
+        f"memory is short, lower {section}train.batch_size: the loaders hold whole batches."
     )

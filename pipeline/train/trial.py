@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.config import Config
 from pipeline.data.order import micro_batches
-from pipeline.errors import WorkerLostError
+from pipeline.errors import WorkerLostError, is_out_of_memory
 from pipeline.model.objectives.contrastive import without_other_workers
 from pipeline.stopping import hangs
 from pipeline.train.compiled import Mode
@@ -292,7 +292,7 @@ def _describe(error: Exception) -> str:
     """Returns why a mode cannot be used, as the end of a sentence."""
     if isinstance(error, _RejectedError):
         return str(error)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in str(error):
+    if is_out_of_memory(error):
         return "it ran out of memory"
     cause = getattr(error, "inner_exception", error)  # the compiler wraps its backend's errors
     message = " ".join(str(cause).split())[:_LONGEST_MESSAGE]

@@ -3,6 +3,7 @@
 import errno
 import re
 import subprocess
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -82,6 +83,23 @@ def test_sharding_says_so_and_goes_on_once_there_is_room(disk, scenes):
     stored = Location.parse(disk / "store/datasets/d")
     for shard in (stored / "manifest.json").read_json()["splits"]["train"]["shards"]:
         assert checksum((stored / shard["name"]).read_bytes()) == shard["sha256"]
+
+
+@pytest.mark.parametrize("leaving", [0, 8192])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_full_temporary_folder_is_named(disk, virtex, scenes, monkeypatch, untracked, leaving):
+    root, out = scenes("coco", 64), f"memory://{disk.name}"
+    fill(disk, leaving)
+    monkeypatch.setenv("TMPDIR", str(disk))
+    monkeypatch.setattr(tempfile, "tempdir", str(disk))
+    for command in (
+        ("shard", root, "--name", "d", "--local"),
+        ("export", "random", f"{out}/a", "--format=timm", "--architecture=resnet18"),
+        ("export", "random", f"{out}/a.pth", "--format=torchvision", "--architecture=resnet18"),
+    ):
+        finished = virtex(*command)
+        assert finished.status == 1 and "Traceback" not in finished.err, finished.err
+        assert "$TMPDIR" in finished.err and str(disk) in finished.err
 
 
 def test_a_full_cache_is_explained_from_a_loader_process(disk):

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from mlflow import MlflowClient
@@ -61,6 +62,22 @@ def test_the_advised_value_resumes_the_run_and_the_change_is_recorded(virtex, gi
         assert repeated.json == result and "to 4 at step 2" in repeated.err
     if "--name" in given:  # a finished run never had this size
         assert "train.device_batch_size" in virtex(*command, "train.device_batch_size=2").refusal
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
+def test_a_batch_too_large_for_the_host_names_its_setting(
+    virtex, scenes, tmp_path, monkeypatch, untracked, allocate
+):
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", lambda *_: allocate(2**58))
+    small = "--local", "model.backbone=resnet18", "data.image_size=32"
+    images = scenes("imagenet", 24)
+    for command, remedy in (
+        (("pretrain", *QUICK), LOWER),
+        (("transfer", "few-shot", "--backbone=random", "--data", images, *small), "batch_size"),
+        (("embed", "random", images, "--out", tmp_path / "a.parquet", *small), "--batch-size"),
+    ):
+        failed = virtex(*command)
+        assert failed.status == 1 and remedy in failed.err and "Traceback" not in failed.err
 
 
 def test_a_higher_value_or_another_setting_is_still_another_run(virtex):

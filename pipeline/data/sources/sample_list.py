@@ -20,7 +20,7 @@ class SampleList(Sequence[Sample]):
         self._offsets = array("q", [0])
         self._in_memory: dict[int, Sample] = {}
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.raw.close)  # a flush would fail again on a full disk
 
     def append(self, sample: Sample, content: bytes | None = None) -> None:
         """Adds a sample. `content` is its image, if that came out of a tar or a Parquet file."""
