@@ -78,11 +78,15 @@ def real_data():
 
 @pytest.fixture
 def real_lvis(real_data, tmp_path):
-    """A root for the real sample. It has no training file, so it trains on val."""
+    """A root for the real sample. It has no training file, so it trains on copies of val."""
     (root := tmp_path / "lvis").mkdir()
+    text = (real_data("lvis") / "lvis_v0.5_val.json").read_text()
+    (root / "val2017").symlink_to(real_data("coco") / "val2017")
+    (root / "train2017").mkdir()
+    for file in (root / "val2017").iterdir():  # other bytes, or they would not be scored
+        (root / "train2017" / file.name).write_bytes(file.read_bytes() + b"copy")
     for split in ("train", "val"):
-        (root / f"lvis_v0.5_{split}.json").symlink_to(real_data("lvis") / "lvis_v0.5_val.json")
-        (root / f"{split}2017").symlink_to(real_data("coco") / f"{split}2017")
+        (root / f"lvis_v0.5_{split}.json").write_text(text.replace("/val2017/", f"/{split}2017/"))
     return root
 
 

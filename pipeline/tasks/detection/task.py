@@ -12,6 +12,7 @@ from pipeline.data.content import ImageFiles, InputChangedError
 from pipeline.data.sources.labelled import dataset_name
 from pipeline.errors import UsageError
 from pipeline.inference.predictor import Predictor
+from pipeline.io.serialization import fingerprint
 from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_settings import declared_spec
 from pipeline.runs.run import Run
@@ -61,10 +62,25 @@ class Detection(TransferTask):
         return DatasetSummary(dataset.identity, len(train), len(val), names, train, val)
 
     def hash_images(self) -> ImageFiles:
-        """Hashes the images, unless the reader has."""
+        """Hashes the images, and leaves out the validation images that training has too."""
         known, self.checksums = self.checksums, None  # the task is sent to every worker
-        train, val = self.summary.train_files, self.summary.eval_files
-        return ImageFiles.read(self.root, train, val, self.hasher, known)
+        own, self.annotations = self.summary, self.summary.identity
+        images = ImageFiles.read(self.root, own.train_files, own.eval_files, self.hasher, known)
+        if images.copies:
+            if not (val := images.without_copies(own.eval_files)):
+                raise UsageError(
+                    f"Every validation image of {self.root} is also a training image. Remove them "
+                    "from training, or use the task detect, which holds some out."
+                )
+            log.warning("Copies of training images are not scored: %d.", images.shared)
+            self.summary = replace(
+                own,
+                identity=fingerprint([own.identity, images.copies]),
+                eval_images=len(val),
+                eval_names=images.without_copies(own.eval_names),
+                eval_files=val,
+            )
+        return images
 
     def with_schedule(self, config: Config) -> Config:
         """Returns the config with the defaults of two settings that only `detect` reads.
@@ -92,8 +108,10 @@ class Detection(TransferTask):
 
         protocol = PROTOCOLS[self.name]
         dataset = protocol.reader(self.root, replace(self.hasher, workers=None))
-        if dataset.identity != self.summary.identity:
+        if dataset.identity != self.annotations:
             raise InputChangedError.of(self.root)
+        scored = self.images.without_copies(dataset.val.samples())
+        dataset = replace(dataset, val=replace(dataset.val, entries=scored))
         finetuning = Finetuning(protocol, dataset, supervised, backbone, config, run, world)
         del dataset  # the batches keep a packed copy
         return finetuning.complete(self.images)

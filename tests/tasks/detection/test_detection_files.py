@@ -54,6 +54,17 @@ def test_the_identity_follows_the_annotations_and_not_their_place(
     assert summarise_dataset("coco", coco).identity != before
 
 
+def test_a_copy_of_a_training_image_is_not_scored(summarise_dataset, coco):
+    first, *others = sorted((coco / "val2017").iterdir())
+    shutil.copy(coco / "train2017/000000000001.jpg", first)
+    summary = summarise_dataset("coco", coco)
+    assert (summary.eval_images, summary.eval_names) == (3, [file.name for file in others])
+    for file in others:
+        shutil.copy(first, file)
+    with pytest.raises(UsageError, match="detect"):
+        summarise_dataset("coco", coco)
+
+
 def test_voc2012_is_added_when_present(summarise_dataset, voc):
     alone = summarise_dataset("voc-det", voc)
     shutil.copytree(voc / "VOC2007", voc / "VOC2012")
@@ -87,6 +98,7 @@ def test_lvis_takes_the_newest_version_that_has_both_files(coco):
 def test_lvis_evaluation_images_may_lie_in_cocos_training_folder(summarise_dataset, coco, edit):
     url = "http://images.cocodataset.org/train2017/000000000001.jpg"
     edit(lambda content: content["images"][0].update(coco_url=url), "lvis_v1_val")
+    edit(lambda content: content["images"][0].update(coco_url=url[:-5] + "2.jpg"), "lvis_v1_train")
     assert summarise_dataset("lvis", coco).eval_names[0] == "000000000001.jpg"
     assert read_dataset("lvis", coco).val.samples()[0].file.path == str(
         coco / "train2017/000000000001.jpg"

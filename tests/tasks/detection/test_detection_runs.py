@@ -30,6 +30,11 @@ def command(task, root, *more):
     return "transfer", task, "--data", root, "--recipe", "smoke", "--json", *more
 
 
+def near_copies(source, target):
+    """Writes each image of a folder again, with the same pixels and other bytes."""
+    return write_files(target, {f.name: f.read_bytes() + b"copy" for f in source.iterdir()})
+
+
 def initial(run, config):
     return find_backbone("random", run.storage, config).load().tensors
 
@@ -40,6 +45,7 @@ def test_lvis_from_a_pretrained_run_reports_scores_overlap_and_pictures(virtex, 
     assert virtex(*pretrain, "--local", "--json").json
     url = "http://images.cocodataset.org/train2017/000000000001.jpg"
     edit(lambda content: content["images"][0].update(coco_url=url), "lvis_v1_val")
+    edit(lambda content: content["images"][0].update(coco_url=url[:-5] + "2.jpg"), "lvis_v1_train")
 
     result = virtex(*command("lvis", coco, "--backbone", "base", "--local", small())).json
     assert (result["eval_images"], result["eval_images_seen_in_pretraining"]) == (4, 1)
@@ -142,8 +148,11 @@ def test_empty_images_crowds_and_degenerate_boxes_are_counted(finetuned, coco, e
 
 
 def test_a_voc_export_with_png_images_and_unspecified_flags_trains(finetuned, tmp_path):
-    files = voc_export({"a.png": "Unspecified"})
+    files = voc_export({"a.png": "Unspecified", "b.png": "Unspecified"})
+    files["VOC2007/JPEGImages/b.png"] += b"another file"
+    files["VOC2007/ImageSets/Main/trainval.txt"] = "a"
     outcome, _, run = finetuned("voc-det", write_files(tmp_path / "export", files), "train.steps=1")
+    assert len(run.pictures.names()) == 1  # the test list has the training image too
     assert run.rows()[-1]["grad_norm"] > 0 and outcome.metrics["box_AP"] >= 0
 
 
@@ -196,9 +205,13 @@ def test_the_real_samples_run(virtex, real_root, task):
 def test_a_detector_overfits_a_few_images(finetuned, small, coco, voc, task):
     for name in ("instances_{}2017", "lvis_v1_{}"):
         train, val = (coco / f"annotations/{name.format(s)}.json" for s in ("train", "val"))
-        shutil.copy(val, train)
-    shutil.copytree(coco / "val2017", coco / "train2017", dirs_exist_ok=True)
-    shutil.copy(*(voc / f"VOC2007/ImageSets/Main/{name}.txt" for name in ("test", "trainval")))
+        train.write_text(val.read_text().replace("val2017", "train2017"))
+    near_copies(coco / "val2017", coco / "train2017")
+    year = voc / "VOC2007"
+    near_copies(year / "JPEGImages", year / "JPEGImages/copies")
+    shutil.copytree(year / "Annotations", year / "Annotations/copies")
+    keys = (year / "ImageSets/Main/test.txt").read_text().split()
+    (year / "ImageSets/Main/trainval.txt").write_text("".join(f"copies/{key}\n" for key in keys))
     options = small("MODEL.ANCHOR_GENERATOR.SIZES=[[28]]", "MODEL.ROI_HEADS.POSITIVE_FRACTION=0.5")
     settings = "train.steps=80", "train.batch_size=4", "train.device_batch_size=4", "data.flip=0"
     root = voc if task == "voc-det" else coco
