@@ -88,7 +88,7 @@ def find_backbone(name: str, storage: Location, config: Config) -> BackboneSourc
     path = Location.parse(name)
     with access_errors(path, "read"):
         if path.is_file():
-            return _from_file(path, model)
+            return _from_file(path, model, Run.find(storage, str(path.parent)))
         if path.is_folder():
             return _from_folder(path)
         known = [*BASELINES, *(each.name for each in Run.all(storage))]
@@ -116,8 +116,12 @@ def validated_preprocessing(run: Run, spec: BackboneSpec) -> Preprocessing:
 
 
 def _run_weights(run: Run) -> BackboneWeights:
-    """Returns a finished run's backbone, with the preprocessing that the run has recorded."""
-    weights = _read_file(run.backbone)
+    """Returns a finished run's backbone."""
+    return _as_evaluated(_read_file(run.backbone), run)
+
+
+def _as_evaluated(weights: BackboneWeights, run: Run) -> BackboneWeights:
+    """Returns a finished run's weights with the preprocessing that the run has recorded."""
     steps = validated_preprocessing(run, weights.spec)
     return replace(weights, spec=weights.spec.with_preprocessing(steps))
 
@@ -176,11 +180,16 @@ def published_licence(label: str) -> str | None:
     return None
 
 
-def _from_file(file: Location, model: ModelConfig) -> BackboneSource:
-    """Returns the backbone in a weights file, identified by the file's bytes."""
+def _from_file(file: Location, model: ModelConfig, run: Run | None) -> BackboneSource:
+    """Returns the backbone in a weights file, identified by the file's bytes.
+
+    `run` is the run whose folder the file lies in, if any.
+    """
     content = file.read_bytes()
     named = declared_spec(model) if model.backbone.startswith(TIMM) else None
     weights, identity = read_backbone(content, file, named), checksum(content)[:16]
+    if run and file.name in (run.backbone.name, run.model.name) and run.result():
+        weights = _as_evaluated(weights, run)
     if weights.preferred_copy:
         identity = fingerprint([identity, weights.preferred_copy])
     return BackboneSource("file", str(file), identity, weights.spec, lambda: weights)

@@ -422,4 +422,4 @@ def test_an_imported_resnet_searches_and_embeds(virtex, photos, out, tmp_path):
     found = virtex("search", "theirs", "a red circle", *two, "--json").json
     assert found["scoring"] == "log-likelihood" and len(set(scores(found).values())) == 2
     result = virtex("embed", "theirs", *two, "--out", out, "--json").json
-    assert (result["image_size"], result["dimensions"]) == (224, read(out)[1].shape[1])
+    assert (result["image_size"], result["dimensions"]) == (64, read(out)[1].shape[1])

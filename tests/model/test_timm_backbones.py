@@ -132,7 +132,7 @@ def test_a_run_from_a_folder_trains_captions_and_transfers_without_it(
 ):
     theirs, (_, _, size, _) = timm_folder(tmp_path / "start", name), MODELS[name]
     start = f"init.backbone={tmp_path / 'start'}", f"data.image_size={size}", "model.contrast=1"
-    result = virtex("pretrain", *QUICK, "--name", "r", *start).json
+    result = virtex("pretrain", *QUICK, "--name", "r", *start, "probe.keep_start=false").json
     shutil.rmtree(tmp_path / "start")
     theirs.reset_classifier(0)
     before, after = dict(theirs.state_dict()), safetensors.torch.load_file(result["backbone"])

@@ -62,10 +62,10 @@ def test_runs_give_the_same_status_features_and_answers_and_stay_unchanged(relea
     for name, expected in release.features.items():
         backbone = pipeline.load_backbone(name, "store")
         assert_close(backbone.pooled(pixels)[0, :8].tolist(), expected, 1e-4)
-        settings = json.loads((release.root / "store/runs" / name / "run.json").read_text())[
-            "settings"
-        ]
-        assert backbone.spec.image_size == settings.get("data.image_size", 224)
+        run = release.root / "store/runs" / name
+        size = json.loads((run / "run.json").read_text())["settings"].get("data.image_size", 224)
+        by_file = pipeline.load_backbone(run / "backbone.safetensors")
+        assert backbone.spec.image_size == by_file.spec.image_size == size
     for name, (command, *_) in release.commands.items():  # the crop lay up to a pixel away
         if command in ("caption", "predict"):
             assert_close(release.repeat(name).json, release.results[name], 0.02)

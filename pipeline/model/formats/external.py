@@ -197,7 +197,7 @@ def backbone_weights(
             return _choose(fitting, file)
     if any(name.endswith("res2.0.conv1.norm.weight") for name in tensors):
         raise _detectron2_error(file)
-    nearest = min(tried, key=lambda match: (-match.shared, match.errors))
+    nearest = min(tried, key=lambda match: (-match.shared, match.errors if match.shared else 0))
     remedy = (
         "Check the architecture and model_args in the config.json beside it."
         if only
