@@ -84,7 +84,7 @@ RUN python -m compileall -qq -j 0 /opt/virtex/lib || true
 
 
 FROM dependencies AS package
-COPY pyproject.toml README.md LICENSE /source/
+COPY pyproject.toml README.md LICENSE virtex_mlflow.py /source/
 COPY pipeline /source/pipeline
 RUN pip install --quiet --no-deps --no-build-isolation --no-warn-script-location --root /package /source
 

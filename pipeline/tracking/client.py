@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from pipeline.errors import PipelineError, without_secrets
 from pipeline.io.storage import HOME_STORE, Location
-from pipeline.tracking.artifacts import ARTIFACTS, SQLITE, sqlite_file
+from virtex_mlflow import ARTIFACTS, SQLITE, sqlite_file
 
 _EXPERIMENTS_PER_SEARCH = 100
 """Databricks refuses a search in many more."""

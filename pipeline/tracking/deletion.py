@@ -4,7 +4,6 @@ import logging
 from contextlib import AbstractContextManager
 
 from pipeline.io.storage import Location
-from pipeline.tracking.artifacts import artifact_repository
 from pipeline.tracking.client import (
     connect,
     database_file,
@@ -15,6 +14,7 @@ from pipeline.tracking.client import (
     tracking_uri,
 )
 from pipeline.tracking.writer import UID_TAG
+from virtex_mlflow import artifact_repository
 
 log = logging.getLogger(__name__)
 

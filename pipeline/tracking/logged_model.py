@@ -37,7 +37,6 @@ from pipeline.model.formats.exported import (
 from pipeline.model.formats.timm import write_timm_folder
 from pipeline.runs.run import Run
 from pipeline.tracking import served_model
-from pipeline.tracking.artifacts import artifact_repository
 from pipeline.tracking.client import (
     client_class,
     connect,
@@ -47,6 +46,7 @@ from pipeline.tracking.client import (
     tracking_uri,
 )
 from pipeline.tracking.writer import MlflowWriter
+from virtex_mlflow import artifact_repository
 
 _CONTENT_TAG = "virtex.content"
 _IMAGE_MODULES = ("preprocessing", "decoding", "deep_images", "dicom", "metadata", "value_range")

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from pipeline.io.storage import Location
-from pipeline.tracking.artifacts import artifact_repository
 from pipeline.tracking.client import (
     client_class,
     connect,
@@ -18,6 +17,7 @@ from pipeline.tracking.client import (
     tracking_uri,
     upload,
 )
+from virtex_mlflow import artifact_repository
 
 log = logging.getLogger(__name__)
 

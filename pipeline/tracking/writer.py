@@ -10,7 +10,6 @@ from typing import Any
 from pipeline.io.storage import is_plain_name
 from pipeline.recipes.keys import flatten
 from pipeline.runs.run import Result, Row, Run, RunRecord
-from pipeline.tracking.artifacts import artifact_repository
 from pipeline.tracking.client import (
     connect,
     experiment_groups,
@@ -19,6 +18,7 @@ from pipeline.tracking.client import (
     tagged_runs,
     upload,
 )
+from virtex_mlflow import artifact_repository
 
 ROWS_PER_REQUEST = 40
 VALUES_PER_REQUEST = 100

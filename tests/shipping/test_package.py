@@ -15,6 +15,7 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
         source / "pipeline",
         ignore=shutil.ignore_patterns("__pycache__", ".*"),
     )
+    shutil.copy(REPOSITORY / "virtex_mlflow.py", source)
     expected = {str(f.relative_to(source)) for f in source.rglob("*") if f.is_file()}
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, source)

@@ -2,6 +2,7 @@
 
 MLflow stores absolute paths, and has no call to change them. They therefore stay as they are, and
 are resolved when they are used. MLflow imports this module as a plugin, so it must stay light.
+It lies outside the package, or `import mlflow` would run any `pipeline.py` in a user's folder.
 """
 
 import re
