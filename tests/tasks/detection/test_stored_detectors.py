@@ -71,7 +71,9 @@ def trained(scenes, small, tmp_path_factory, untracked):
     place, source = tmp_path_factory.mktemp("trained"), scenes("coco", 8)
     content = json.loads((source / "annotations/instances_val2017.json").read_text())
     for split in ("valid", "train"):
-        shutil.copytree(source / "val2017", place / "shapes" / split)
+        # Other bytes in each split, or the images would not be scored.
+        own = {f.name: f.read_bytes() + split.encode() for f in (source / "val2017").iterdir()}
+        write_files(place / "shapes" / split, own)
         write_files(place / "shapes" / split, {"_annotations.coco.json": json.dumps(content)})
         content["annotations"][0]["segmentation"] = []
     timm_folder(place / "start", "efficientnet")
