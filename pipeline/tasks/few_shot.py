@@ -154,8 +154,13 @@ def _accuracies(
     """Returns the top-1 of all ranks' heads, and the scores by class."""
 
     def predict(head: Head) -> np.ndarray:
-        parts = features.split(max(1, LOGITS_AT_ONCE // len(classes)))
-        return np.concatenate([best_classes(F.linear(p, *head))[:, 0].numpy() for p in parts])
+        # Filled in place: small results between the large logits would fragment the heap.
+        best, size = np.empty(len(features), np.int64), max(1, LOGITS_AT_ONCE // len(classes))
+        for start in range(0, len(features), size):
+            part = slice(start, start + size)
+            best[part] = best_classes(F.linear(features[part], *head))[:, 0].numpy()
+            hangs.heartbeat(expect_next_batch=False)
+        return best
 
     predicted = np.stack([each for own in world.gather(list(map(predict, heads))) for each in own])
     true = np.array(labels)[:, 0]

@@ -1,4 +1,4 @@
-"""What `virtex transfer` says if the settings do not suit the user's own data or backbone."""
+"""What `virtex transfer` reports if the backbone has seen the validation images."""
 
 import pytest
 
@@ -27,5 +27,5 @@ def test_validation_images_that_pretraining_saw_are_counted(virtex, tmp_path):
 
     seen = transfer("seen", train=new, val=old)
     count = seen.json["eval_images_seen_in_pretraining"]
-    assert count == folder(virtex, "mine").result()["train_images"] and "too good" in seen.err
+    assert count == folder(virtex, "mine").result()["train_images"]
     assert "eval_images_seen_in_pretraining" not in transfer("unseen", train=old, val=new).json

@@ -87,8 +87,8 @@ def _read_folder(
         and (unread := [p for p in paths if "/" not in p and is_table_name(p)])
     ):
         log.warning(
-            "The classes are the names of the folders, because no labels of images were found in "
-            "%s. To use a column, pass --label-column.",
+            "The classes are the names of the folders, and not labels in %s. To use a column "
+            "of that table, give it as --data, with --label-column.",
             _listed(folder, unread),
         )
     if split in ("", "train"):

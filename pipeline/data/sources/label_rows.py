@@ -120,7 +120,9 @@ def _text(value: object) -> str:
 
 def _flag(value: object) -> str:
     """Returns a cell of a one-hot column in the spelling of `_FLAGS`."""
-    return re.sub(r"\.0*$", "", _text(value).lower())
+    with suppress(ValueError):
+        return f"{float(_text(value)):g}"
+    return _text(value).lower()
 
 
 def _one_hot_columns(rows: Sequence[Row]) -> list[str]:

@@ -136,9 +136,11 @@ def _are_joined(cells: Sequence[str], mark: str) -> bool | None:
     proven, extending = share(is_proven), share(extends_another)
     recurring = share(lambda own: any(uses[part] > 1 for part in own))
     if mark == " ":
-        if len(joined) > 1 and max(proven, extending * (len(orders) >= 2 * len(uses))) >= 0.75:
+        likely = share(lambda own: extends_another(own) and all(uses[part] > 1 for part in own))
+        is_backed = proven >= 0.25 or len(orders) >= 2 * len(uses)  # unlike "polar fox", "fox"
+        if len(joined) > 1 and likely >= 0.75 and is_backed:
             return True
-        return None if max(proven, extending * (len(orders) > len(uses))) >= 0.5 else False
+        return None if likely >= 0.5 else False
     if mark == "," and any(", " in cell for cell in cells):  # as in "tench, Tinca tinca"
         return True if extending >= 0.75 else None if recurring >= 0.5 else False
     is_taxonomy = len({_parts(cell, mark)[-1] for cell in cells if cell.strip(mark)}) == len(cells)

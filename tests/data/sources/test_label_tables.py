@@ -103,6 +103,11 @@ def test_an_ambiguous_cell_stops_until_the_user_chooses(tmp_path, cells, parts):
     assert len(read(file, multilabel=True).classes) == parts
 
 
+def test_a_joined_label_need_not_occur_alone(tmp_path):
+    cells = ["dog", "owl", "cat dog", "cat owl", "dog owl"]
+    assert list(read(saved(tmp_path, column(cells))).classes) == NAMES
+
+
 def test_one_disagreeing_row_does_not_make_the_data_multi_label(tmp_path):
     file = saved(tmp_path, pd.concat([column(NAMES), column(["dog"])[:1]]))
     with pytest.raises(UsageError, match=r"p0\.bmp.*labels\.multilabel"):
