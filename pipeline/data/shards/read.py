@@ -7,6 +7,7 @@ import gzip
 import json
 import logging
 import zlib
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -225,15 +226,18 @@ class Subset:
         """Returns the positions of `count` random samples. Added shards change few of them."""
         if not self.parts[0].tars_in:
             return list(range(len(self))[::-1][:count])
-        ranks, positions, drawn = list[np.ndarray](), list[np.ndarray](), 0
-        for n in sorted(range(len(self.parts)), key=lambda n: self.parts[n].shard.sha256):
-            if len(ranks) >= HOLD_OUT_TARS and drawn >= 5 * count:
+        ranks, positions, drawn = np.empty(0), np.empty(0, int), 0
+        by_checksum = sorted(range(len(self.parts)), key=lambda n: self.parts[n].shard.sha256)
+        for tars, n in enumerate(by_checksum):
+            if tars >= HOLD_OUT_TARS and drawn >= 5 * count:
                 break
-            ranks.append(generator(f"hold-out {self.parts[n].shard.sha256}").random(self.sizes[n]))
-            positions.append(np.arange(*self.starts[n : n + 2]))
-            drawn += self.sizes[n]
-        lowest = np.argsort(np.concatenate(ranks), kind="stable")[:count]
-        return list(map(int, np.concatenate(positions)[lowest]))
+            own = generator(f"hold-out {self.parts[n].shard.sha256}").random(self.sizes[n])
+            rows = np.flatnonzero(own < (ranks[-1] if len(ranks) == count else 1))
+            ranks = np.concatenate([ranks, own[rows]])
+            lowest = np.argsort(ranks, kind="stable")[:count]
+            positions = np.concatenate([positions, self.starts[n] + rows])[lowest]
+            ranks, drawn = ranks[lowest], drawn + self.sizes[n]
+        return list(map(int, positions))
 
     def _with_copies(self, positions: list[int], searched: int) -> list[list[int]]:
         """Returns the positions of all copies of each of these images, in their order."""
@@ -471,10 +475,10 @@ def _shard_keys(folder: Location, shard: Shard) -> np.ndarray:
 
 
 def _compact(rows: np.ndarray) -> Sequence[int]:
-    """Returns ascending row numbers as a range if they have no gaps, and else as a list."""
+    """Returns ascending row numbers as a range if they have no gaps, and else as an array."""
     if len(rows) and rows[-1] - rows[0] < len(rows):
         return range(rows[0], rows[-1] + 1)
-    return list(map(int, rows))
+    return array("I", rows.astype(np.uint32).tobytes())
 
 
 def read_images(samples: Sequence[tuple[Part, IndexRow]]) -> list[bytes]:
