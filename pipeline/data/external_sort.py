@@ -59,7 +59,9 @@ class ExternalSorter(Generic[Value]):
         """Yields the (key, pickled value) rows that an SQL clause selects."""
         self._flush()
         with _sqlite_full_as_os_error():
-            yield from self._database.execute(f"SELECT key, value FROM rows {clause}", parameters)
+            cursor = self._database.execute(f"SELECT key, value FROM rows {clause}", parameters)
+            # Closing this generator must not close the cursor: its database may be closed by then.
+            yield from iter(cursor.fetchone, None)
 
     def _flush(self) -> None:
         """Writes the buffered rows to the database."""

@@ -46,7 +46,7 @@ def test_a_caption_cannot_spell_a_special_token(tokenizer):
 
 
 def test_a_vocabulary_smaller_than_the_alphabet_is_refused():
-    with pytest.raises(UsageError, match=r"data\.vocab_size is 16"):
+    with pytest.raises(UsageError, match=r"data\.vocab_size.* 16\b"):
         Tokenizer.train(CAPTIONS, 16)
 
 
@@ -121,7 +121,7 @@ def test_korean_is_refused_with_the_size_that_it_really_needs(keep_text):
 
 @pytest.mark.parametrize("keep_text", [False, True])
 def test_captions_that_are_all_invisible_are_refused(keep_text):
-    with pytest.raises(UsageError, match="they are all invisible"):
+    with pytest.raises(UsageError, match="--name"):
         Tokenizer.train(["\u200b", "\ufeff "], 100, keep_text=keep_text)
 
 

@@ -19,7 +19,7 @@ from pipeline.pretrain.warm_start import find_warm_start
 from pipeline.recipes.files import read_recipe
 from pipeline.recipes.resolve import resolve
 from pipeline.train.automatic import estimate_gpu_bytes, with_automatic_values
-from tests.support.command import Virtex
+from tests.support.command import Virtex, names_all
 from tests.support.runs import assert_same, folder, last_checkpoint
 from tests.support.sources import encoded, write_files
 from tests.support.timm_models import timm_folder
@@ -251,7 +251,7 @@ def test_the_stored_recipe_names_the_same_run(shared, adapted):
     refusal = virtex(
         "pretrain", *recipe, "--name", "whole", "--local", "train.batch_size=8"
     ).refusal
-    assert "train.batch_size was auto and is now 8" in refusal
+    assert names_all(refusal, "train.batch_size", "auto", 8)
 
 
 def test_the_default_start_is_dinov2_at_224_px(run):

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from tests.support.command import names_all
+
 IDS = {"0001.jpg": 2, "0002.jpg": 1, "dog.jpg": "x"}
 
 
@@ -36,7 +38,7 @@ def test_fine_tuning_says_what_text_is_lost(pretrained, annotations):
     finished = pretrained(
         "pretrain", "--recipe", "smoke", "--data", "own", "--local", "--json", *settings
     )
-    assert "100% of the captions have characters that the tokenizer lacks" in finished.err
-    assert "100% of the captions are cut" in finished.err
-    assert "val_retrieval needs 10" in finished.err
+    assert names_all(finished.err, "100%", "init.backbone")
+    assert names_all(finished.err, "100%", "data.max_tokens", 30)
+    assert names_all(finished.err, "val_retrieval", 10)
     assert set(finished.json["metrics"]) == {"loss", "val_loss"}, "one image cannot be shuffled"

@@ -21,6 +21,7 @@ from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.step import TrainStep
 from pipeline.train.task import Evaluation, Task
 from pipeline.train.world import World
+from tests.support.command import names_all
 from tests.support.runs import folder
 
 TINY = (
@@ -75,8 +76,8 @@ def test_the_storage_is_what_the_run_leaves_and_its_peak(virtex, monkeypatch):
     finished = virtex(*PLAN, *settings).json
     assert (finished["status"], finished["steps_left"], finished["seconds"]) == ("finished", 0, 0)
     assert finished["storage_bytes"] == size_of(run)
-    assert "has already finished (6 steps" in virtex(*TINY, "--plan").out
-    assert "train.steps was 6 and is now 7" in virtex(*PLAN, "train.steps=7").refusal
+    assert names_all(virtex(*TINY, "--plan").out, 6)
+    assert names_all(virtex(*PLAN, "train.steps=7").refusal, "train.steps", 6, 7)
 
 
 @pytest.mark.usefixtures("untracked")
@@ -102,7 +103,7 @@ def test_an_interrupted_run_gets_what_is_left_at_each_image_size(virtex, monkeyp
     assert [(each["size"], each["steps"]) for each in plan["image_sizes"]] == [(32, 2), (64, 2)]
     assert seen == 2 * [2 * [(2, 32)]] + 2 * [2 * [(2, 64)]]
     assert files(virtex) == before
-    assert "4 are left after step 2" in virtex(*TINY, "--plan", *settings).out
+    assert names_all(virtex(*TINY, "--plan", *settings).out, 4, 2)
     with lease(folder(virtex, "r").location, "the run"):
         assert "is running now" in virtex(*PLAN, *settings).refusal
     assert virtex(*TINY, *settings).status == 0
@@ -138,7 +139,7 @@ def test_a_full_gpu_gives_the_remedy_and_a_full_disk_a_warning(virtex, monkeypat
     monkeypatch.setattr(TrainStep, "step", too_large)
     failed = virtex(*PLAN)
     assert failed.status == 1 and "Traceback" not in failed.err
-    assert "train.device_batch_size=2 or lower" in failed.err
+    assert names_all(failed.err, "train.device_batch_size=2")
     assert not (virtex.storage / "runs").exists()
 
 

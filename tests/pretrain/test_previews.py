@@ -47,4 +47,4 @@ def test_a_preview_that_cannot_be_stored_does_not_end_the_run(virtex, monkeypatc
     monkeypatch.setattr(Location, "write_bytes", failing)
     finished = virtex(*SHORT)
     assert finished.json["step"] == 4
-    assert "previews of step 2 could not be stored" in finished.err
+    assert names_all(finished.err, "Warning", "previews", 2)

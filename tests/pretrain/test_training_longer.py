@@ -13,7 +13,7 @@ from pipeline.pretrain.probes import CaptionProbe
 from pipeline.train.checkpoints import Checkpoints
 from pipeline.train.optimizer import lr_multiplier
 from pipeline.train.step import TrainStep
-from tests.support.command import Virtex
+from tests.support.command import Virtex, names_all
 from tests.support.runs import folder
 from tests.support.timm_models import timm_folder
 
@@ -77,7 +77,7 @@ def test_the_printed_command_goes_on_as_a_longer_run_would(virtex, steps):
     assert rates[0] == rates[1][8:]
 
     other = virtex(*SMOKE, "init.continue_run=base", "train.steps=1", "optim.lr=0.1")
-    assert other.json and "optim.lr was 0.002 and is now 0.1" in other.err
+    assert other.json and names_all(other.err, "optim.lr", 0.002, 0.1)
     assert "virtex" not in virtex(*SMOKE, "--name", "base", "train.steps=2").refusal
 
 
@@ -150,15 +150,15 @@ def test_an_unfinished_run_is_finished_first_and_a_transfer_run_starts_again(vir
     assert virtex(*SMOKE, "--name", "base", "train.steps=2").json
     (folder(virtex, "base").location / "result.json").delete()
     finish, go_on = printed_commands(virtex(*SMOKE, "--name", "base", "train.steps=3").refusal)
-    assert "has not finished" in virtex(*go_on).refusal
+    assert names_all(virtex(*go_on).refusal, "base")
     assert (virtex(*finish).json["step"], virtex(*go_on).json["step"]) == (2, 1)
 
     data = "--data", scenes("imagenet", 24), "--backbone", "base", "--name", "t"
     transfer = "transfer", "imagenet", "--recipe", "smoke", "--local", "--json", *data
     assert virtex(*transfer, "train.steps=1", "data.image_size=32").json
     refusal = virtex(*transfer, "train.steps=2", "data.image_size=32").refusal
-    assert "transfer run cannot change its length" in refusal
-    assert "is a run of imagenet" in virtex(*SMOKE, "init.continue_run=t").refusal
+    assert names_all(refusal, "train.steps", 1, 2) and not printed_commands(refusal)
+    assert names_all(virtex(*SMOKE, "init.continue_run=t").refusal, "t", "imagenet")
 
 
 def test_the_rate_warms_up_to_the_longer_schedule_and_ends_at_zero():

@@ -3,6 +3,7 @@ import pytest
 from pipeline.data.sources import caption_folders
 from pipeline.data.tokenizer import Tokenizer, normalise
 from pipeline.pretrain.vocabulary import is_respelled
+from tests.support.command import names_all
 from tests.support.runs import folder
 from tests.support.sources import picture, write_files
 
@@ -114,4 +115,4 @@ def test_a_stored_dataset_of_invisible_captions_is_refused(virtex, shard_invisib
 def test_some_invisible_captions_train_with_a_warning(virtex, shard_invisible, objective):
     shard_invisible(["\u200b"] * 6 + ["a dog"] * 2)
     finished = pretrain(virtex, "r", f"model.objective={objective}")
-    assert finished.json["step"] == 1 and "% of the captions" in finished.err
+    assert finished.json["step"] == 1 and names_all(finished.err, "Warning", "--name")

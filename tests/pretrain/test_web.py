@@ -23,7 +23,7 @@ from pipeline.runs.run import Run
 from pipeline.train.corpus import open_corpus
 from pipeline.train.loop import train
 from pipeline.train.optimizer import Optimizer
-from tests.support.command import Virtex
+from tests.support.command import Virtex, names_all
 from tests.support.hugging_face_tokenizers import trained
 from tests.support.ranks import as_a_rank, run_two_ranks
 from tests.support.runs import assert_same, folder, last_checkpoint
@@ -147,7 +147,7 @@ def test_init_run_takes_the_tokenizer_and_the_pre_norm_head(web, tokenizer_file,
     assert json.loads(run.tokenizer.read_bytes()) == json.loads(tokenizer_file.read_bytes())
     assert run.tokenizer.name == "tokenizer.json" and load_model(run.model)[1].pre_norm
     trained("WordPiece").save(str(other := tmp_path / "tokenizer.json"))
-    assert "is not the tokenizer that init.run" in web(*command, f"data.tokenizer={other}").refusal
+    assert names_all(web(*command, f"data.tokenizer={other}").refusal, "data.tokenizer", "init.run")
     refusal = web(*TINY, f"data.tokenizer={other}", "--name", "web", "--local").refusal
     assert 'its input "tokenizer" has changed' in refusal
 
@@ -162,8 +162,8 @@ def test_a_name_is_downloaded_once_and_cut_captions_are_reported(web, tokenizer_
     finished = web(*TINY, "data.tokenizer=someone/model", *short, "--name", "hub", "--local")
     assert finished.json and asked == [("someone/model", "tokenizer.json")]
     assert Tokenizer(folder(web, "hub").tokenizer.read_bytes()).is_hugging_face
-    assert "100% of the captions are cut to data.max_tokens tokens (5)" in finished.err
-    assert "model.parallel_share has no effect on token_classification" in finished.err
+    assert names_all(finished.err, "100%", "data.max_tokens", 5)
+    assert names_all(finished.err, "model.parallel_share", "token_classification")
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from tests.support.sources import (
 EARLIER_SMOKE = (
     *("data.max_tokens=30", "data.keep_text=false", "data.swap_sides=true", "data.flip=0.5"),
     *("data.jitter=0.8", "data.min_crop_area=0.2", "probe.keep_start=false"),
+    *("data.eval_crop=1", "data.crop_mode=center", "data.interpolation=bilinear"),
     *("data.eval_crop=1", "data.interpolation=bilinear"),
 )
 """The pretraining settings in which that recipe has changed since caed34c."""

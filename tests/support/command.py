@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -108,3 +109,9 @@ class Started:
     def kill(self):
         self.process.kill()
         return self.finish()
+
+
+def names_all(message, *values):
+    """True if one line of the message has each of these keys, files or numbers as a whole word."""
+    patterns = [rf"(?<![\w.]){re.escape(str(value))}(?!\.?\w)" for value in values]
+    return any(all(re.search(each, line) for each in patterns) for line in message.splitlines())

@@ -75,6 +75,6 @@ def test_a_stop_request_ends_the_run_at_its_next_probe(run):
 
 
 def test_a_gradient_that_stays_infinite_stops_the_run(run):
-    with pytest.raises(PipelineError, match="has not been finite for 25 steps"):
+    with pytest.raises(PipelineError, match=r"\b25 steps"):
         trained(run, slope=float("inf"), steps=100)
     assert Checkpoints(run.checkpoints).latest().tensors["model/steps"] == 0

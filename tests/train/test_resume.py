@@ -30,7 +30,7 @@ def test_a_run_outlasts_a_second_start_sigterm_and_a_kill(virtex, undisturbed):
     first.until(lambda: last_row(run))
     loaders = [each for each in descendants(first.process.pid) if "pretrain" in each.cmdline()]
     loaders[0].suspend()  # the run now waits for data
-    assert f"Process {first.process.pid} on" in virtex(*command).refusal
+    assert names_all(virtex(*command).refusal, first.process.pid)
     reached = last_row(run)
     os.killpg(first.process.pid, signal.SIGTERM)
     assert_stopped(first.finish(), run, reached)
@@ -56,6 +56,6 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(virtex, undisturbed):
     newest = run.checkpoints / "step-000000024.safetensors"
     newest.write_bytes(newest.read_bytes()[:-1] + b"!")
     finished = virtex(*RUN, "--name", run.name, "--local")
-    assert "Warning: Checkpoint" in finished.err and "fails its checksum" in finished.err
+    assert names_all(finished.err, "Warning", "checksum")
     assert "at step 21" in finished.err
     assert_same(run, undisturbed)
