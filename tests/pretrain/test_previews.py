@@ -2,6 +2,7 @@ from mlflow import MlflowClient
 from PIL import Image
 
 from pipeline.io.storage import Location
+from tests.support.command import names_all
 
 SHORT = (
     "pretrain",

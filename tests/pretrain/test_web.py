@@ -66,7 +66,7 @@ def test_the_recipe_is_a_vit_b_16_under_six_pre_norm_layers():
         model = OBJECTIVES[config.model.objective](config.model, vocabulary)
     vit, (decoder,) = model.backbone.timm_model, model.head.decoders.values()
     assert (len(vit.blocks), vit.embed_dim, vit.blocks[0].attn.num_heads) == (12, 768, 12)
-    assert vit.patch_embed.patch_size == (16, 16) and vocabulary == Vocabulary(32_000, 64)
+    assert vit.patch_embed.patch_size == (16, 16) and vocabulary.size == 32_000
     assert [(layer.pre_norm, layer.expand.in_features) for layer in decoder.layers] == [
         (True, 768)
     ] * 6

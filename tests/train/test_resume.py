@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from pipeline.train.checkpoints import Checkpoints
+from tests.support.command import names_all
 from tests.support.runs import (
     NO_ROUTINE_CHECKPOINTS,
     RUN,
