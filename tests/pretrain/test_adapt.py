@@ -217,13 +217,17 @@ def test_a_killed_run_resumes_exactly(shared, adapted):
     assert resumed.json["metrics"] == adapted.json["metrics"]
 
 
-def test_a_released_recipe_keeps_its_choice_and_warns_below_the_start(shared, adapted):
+def test_another_recipe_keeps_the_start_that_it_has_harmed(shared, adapted):
     virtex = shared[0]
     harm = "init.backbone=whole", "train.steps=8", "optim.backbone_lr=0.3", "data.min_held_out=80"
     finished = virtex("pretrain", "--recipe", "smoke", *SMALL, "--data", "true", *harm)
     metrics = finished.json["metrics"]
-    assert metrics["start_caption_probe"] > metrics["caption_probe"]
-    assert finished.json["backbone_step"] == 8 and "--recipe adapt" in finished.err
+    assert (
+        metrics["start_caption_probe"]
+        == metrics["caption_probe"]
+        > metrics["trained_caption_probe"]
+    )
+    assert (finished.json["backbone_step"], finished.json["model_step"]) == (0, 8)
 
 
 @pytest.mark.parametrize(("recipe", "model_step"), [("adapt", 4), ("smoke", 2)])
@@ -233,7 +237,7 @@ def test_captions_after_an_early_best_probe(shared, scenes, recipe, model_step):
     arguments = "--data", "true", "--name", recipe, "train.steps=4"
     result = virtex("pretrain", "--recipe", recipe, *SMALL, *start, *probe, *arguments).json
     assert result["model_step"] == model_step
-    assert result["backbone_step"] == (0 if recipe == "adapt" else 2)
+    assert result["backbone_step"] == 0
     assert result["metrics"]["start_probe_top1"] == result["metrics"]["best_probe_top1"]
     checkpoint = weights_in(
         f"{folder(virtex, recipe).checkpoints}/step-{model_step:09d}.safetensors"
