@@ -98,7 +98,7 @@ def test_a_mistake_in_a_command_is_found(mistake):
 def test_the_settings_that_a_page_names_exist(page):
     sections = "|".join({key.partition(".")[0] for key in DEFAULTS})
     named = set(re.findall(rf"`((?:{sections})\.\w[\w.]*)(?:=[^`]*)?`", text_of(page)))
-    files = {key for key in named if re.search(r"\.(safetensors|json|csv|yaml|sh|onnx)$", key)}
+    files = {key for key in named if re.search(r"\.(safetensors|json|csv|txt|yaml|sh|onnx)$", key)}
     unknown = named - files - set(DEFAULTS)
     assert not {key for key in unknown if not f"{key}.".startswith(OPEN_SECTIONS)}
 

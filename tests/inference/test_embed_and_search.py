@@ -145,7 +145,7 @@ def test_a_folder_gives_each_image_once_and_in_order(store, photos, out):
     given = photos, Image.new("RGB", (9, 9)), photos / "red-1.png"
     api.embed("plain", given, out=out, storage=store.storage)
     names, vectors = read(out)
-    inside = [f"{photos}/{name}" for name in sorted([*top, "a/b/red-0.png", "linked/red-0.png"])]
+    inside = [f"{photos}/{name}" for name in sorted([*top, "a/b/red-0.png"])]
     assert names == [*inside, "image-1", f"{photos}/red-1.png"]
     assert np.allclose(vectors[-1], vectors[inside.index(names[-1])], atol=1e-4)
 

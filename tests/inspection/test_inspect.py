@@ -194,9 +194,9 @@ def test_counts_words_repeats_sizes_and_rejects(virtex, shard, inspect, tmp_path
     write_files(tmp_path / "in", files)
     assert shard(tmp_path / "in/t.csv", "--min-side", 10).json
     assert shard(tmp_path / "in/v.csv", "--split", "val").json
-    before = Location.parse(virtex.storage).files()
-    result = inspect()
-    assert Location.parse(virtex.storage).files() == before and not (tmp_path / "cache").exists()
+    datasets = Location.parse(virtex.storage / "datasets")
+    before, result = datasets.files(), inspect()
+    assert datasets.files() == before and not (tmp_path / "cache").exists()
 
     (dataset,) = result["datasets"]
     captions, images = dataset["captions"], dataset["images"]
@@ -444,7 +444,9 @@ def test_the_documented_example_runs_and_starts_no_ray(virtex, shard, tmp_path):
 
 
 @pytest.mark.cluster
-def test_on_s3_it_reads_ranges_and_writes_nothing(bucket, tmp_path, monkeypatch):
+def test_on_s3_it_reads_ranges_and_writes_only_the_record_of_its_page(
+    bucket, tmp_path, monkeypatch
+):
     monkeypatch.setenv("VIRTEX_CACHE", str(tmp_path / "cache"))
     source, results = write_files(tmp_path / "in", photos(range(60))), []
     monkeypatch.setattr(command, "LIMITS", SMALL_LIMITS)
@@ -457,7 +459,8 @@ def test_on_s3_it_reads_ranges_and_writes_nothing(bucket, tmp_path, monkeypatch)
             multiply(DatasetFolder(Location.parse(storage), "d"), 100)
             proxy.requests.clear()
             proxy.fail("busy", times=1, only=lambda _, path: path.endswith(".tar"))
-            results.append(api.inspect("d", recipe="adapt", out=tmp_path, storage=storage))
+            out = tmp_path / f"page-{len(results)}"
+            results.append(api.inspect("d", recipe="adapt", out=out, storage=storage))
     assert results[0]["samples"] == results[1]["samples"] and proxy.injected
-    assert {method for method, _ in proxy.requests} == {"GET", "HEAD"}
+    assert {method for method, path in proxy.requests if "/outputs/" not in path} == {"GET", "HEAD"}
     assert len(proxy.requests) < 40 and not (tmp_path / "cache").exists()

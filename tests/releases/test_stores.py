@@ -30,7 +30,7 @@ EARLIER_SMOKE = (
 """The pretraining settings in which that recipe has changed since caed34c."""
 
 
-def assert_close(found, expected, tolerance=1e-3):
+def assert_close(found, expected, tolerance=1e-4):
     """`found` has all that `expected` has. Numbers may differ as they do between processors."""
     if isinstance(expected, dict):
         for key, value in expected.items():
@@ -62,22 +62,14 @@ def test_runs_give_the_same_status_features_and_answers_and_stay_unchanged(relea
     pixels = torch.linspace(-2, 2, 3 * 64 * 64).view(1, 3, 64, 64)
     for name, expected in release.features.items():
         backbone = pipeline.load_backbone(name, "store")
-        assert_close(backbone.pooled(pixels)[0, :8].tolist(), expected, 1e-4)
+        assert_close(backbone.pooled(pixels)[0, :8].tolist(), expected)
         run = release.root / "store/runs" / name
         size = json.loads((run / "run.json").read_text())["settings"].get("data.image_size", 224)
         by_file = pipeline.load_backbone(run / "backbone.safetensors")
         assert backbone.spec.image_size == by_file.spec.image_size == size
-    for name, (command, *_) in release.commands.items():  # the crop lay up to a pixel away
-        if command == "caption":  # which is enough to change a near tie on the third image
-            found, expected = release.repeat(name).json, release.results[name]
-            assert_close(found["captions"][:2], expected["captions"][:2], 0.02)
-        elif command == "predict":
-            assert_close(release.repeat(name).json, release.results[name], 0.02)
-        elif command == "search":
-            found = release.repeat(name, "--top", 12).json["matches"]
-            expected = {row["image"]: row["score"] for row in release.results[name]["matches"]}
-            tolerance = 1e-4 if name == "search embeddings" else 0.02
-            assert_close({row["image"]: row["score"] for row in found}, expected, tolerance)
+    for name, (command, *_) in release.commands.items():
+        if command in ("caption", "predict", "search"):
+            assert_close(release.repeat(name).json, release.results[name])
     report = release.virtex("report", "--out", "report", "--json").json
     assert (report["runs"], report["left_out"]) == (len(status["runs"]), {})
     assert release.virtex("export", "whole", "whole.pth", "--format", "torchvision").status == 0

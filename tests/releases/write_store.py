@@ -14,11 +14,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+from PIL import Image
+
 from pipeline.data.scenes.layouts import generate
 from pipeline.io.storage import Location
 from tests.support.command import REPOSITORY, wait_until
 from tests.support.sources import (
     deep_ramp,
+    encoded,
     noise_classes,
     noise_pairs,
     pairs,
@@ -68,6 +71,14 @@ def check_out(commit, code):
     return code
 
 
+def write_flat_images():
+    """Writes images of one colour each. The answers for them do not depend on how a crop rounds."""
+    colours = "red", "navy", "gold", "teal", "white"
+    write_files(
+        ROOT / "flat", {f"{c}.png": encoded(Image.new("RGB", (48, 40), c), "PNG") for c in colours}
+    )
+
+
 def write_inputs():
     write_files(ROOT / "photos", pairs(range(12)))
     write_tar(ROOT / "tars/0.tar", pairs(range(12)))
@@ -76,6 +87,7 @@ def write_inputs():
     ramps = {f"{n}.tif": deep_ramp(4095 - n) for n in range(12)}
     write_files(ROOT / "deep", ramps | {f"{n}.txt": f"ramp {n}" for n in range(12)})
     noise_classes(ROOT / "classes", 0)
+    write_flat_images()
     for layout in ("voc", "coco"):
         shutil.move(generate(Location.parse(ROOT / "scenes"), layout, 24).path, ROOT / layout)
     shutil.rmtree(ROOT / "scenes")
@@ -103,7 +115,7 @@ def commands_of(commit):
         "sweep": ("sweep", "sweep.yaml", *plain, "study.tasks=[voc07]"),
         "study": ("run", *plain, "study.tasks=[voc07]", "study.baselines=[]"),
     }
-    answers = {"caption": ("caption", "whole", "old", "--limit", "3")}
+    answers = {"caption": ("caption", "whole", "flat")}
     if commit != "f84167c":
         adapt = "pretrain", "--recipe", "adapt", "init.backbone=./vit", "model.width=64"
         few = "data.generated_scenes=64", "data.image_size=32", "train.steps=4"
@@ -115,13 +127,14 @@ def commands_of(commit):
             "few-shot": ("transfer", "few-shot", "--backbone", "adapted", "--data", "classes"),
         }
         answers |= {
-            "embed": ("embed", "adapted", "old", "--joint", "--out", "old.parquet"),
-            "search": ("search", "adapted", "a circle", "coco/val2017"),
-            "search embeddings": ("search", "adapted", "a circle", "old.parquet"),
-            "caption adapted": ("caption", "adapted", "old", "--limit", "3"),
-            "classify": ("predict", "linear", "classes/val"),
-            "classify with SVMs": ("predict", "voc07", "old"),
-            "detect": ("predict", "detector", "coco/val2017"),
+            "embed": ("embed", "adapted", "flat", "--joint", "--out", "flat.parquet"),
+            "search": ("search", "adapted", "a circle", "flat"),
+            "search embeddings": ("search", "adapted", "a circle", "flat.parquet"),
+            "caption adapted": ("caption", "adapted", "flat"),
+            "classify": ("predict", "linear", "flat"),
+            "classify with SVMs": ("predict", "voc07", "flat"),
+            "classify with labels": ("predict", "adapted", "flat", "--labels", "circle", "square"),
+            "detect": ("predict", "detector", "flat"),
         }
     return {name: (*each, "--local") for name, each in stores.items()}, answers
 
