@@ -16,7 +16,8 @@ PAGE = Path(__file__).with_name("config.md")
 KEYS_HEADING = "\n## Keys\n"
 INTRODUCTION = """
 `make docs` generates this section from `pipeline/config.py`. The defaults are the pretraining
-values of `paper`. The YAML files in `pipeline/recipes/` list what other recipes and tasks change.
+values of `paper`, apart from the keys that it sets to `auto`. The YAML files in `pipeline/recipes/`
+list what other recipes and tasks change.
 
 A key marked ° is operational: it is not part of a run's identity, so you can change it on a resume.
 """

@@ -60,7 +60,7 @@ class ModelConfig:
 
     backbone: Architecture | TimmArchitecture = "resnet50"
     """The backbone's architecture, with random weights: a torchvision ResNet or `timm:NAME`. In a
-    transfer task it applies only to `--backbone random` and `--backbone imagenet`."""
+    transfer task it applies only to `random`, `imagenet` and another trainer's checkpoint."""
     zero_init_residual: bool = True
     """Initialise the residual branches of a new torchvision ResNet to zero. The network then starts
     by seeing the image only through its strided shortcuts, so turn this off for very short runs."""
@@ -364,7 +364,7 @@ class ProbeConfig:
     data: str | None = None
     """Labelled images for a linear probe: a `VOCdevkit`, or class folders or a table as `virtex
     transfer` reads them. The checkpoint with the best probe score becomes the run's backbone.
-    Unset: the last checkpoint becomes the backbone."""
+    Unset: the last checkpoint does. Either way, `probe.keep_start` may keep the start instead."""
     every: Count = 2000
     """The number of steps between probes. The last step is always probed."""
     patience: Count | None = None

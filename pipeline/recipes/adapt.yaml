@@ -29,7 +29,7 @@ train:
   batch_size: auto
   device_batch_size: auto
   log_every: 10
-  # Few enough to take under 5% of ten minutes, even at 8 ms a step (docs/performance.md).
+  # Rare, so that evaluations take little of a run with fast steps.
   eval_every: 30000
   min_evaluations: 1
 optim:

@@ -1,6 +1,6 @@
 # Ours, not the paper's: what learnt most per CPU second in a small study (docs/fast.md).
 #
-#   virtex pretrain --recipe fast --data DATASET probe.data=/data/VOCdevkit
+#   virtex pretrain --data DATASET probe.data=/data/VOCdevkit
 extends: paper
 
 # The study had H 128, a head rate of 0.003 and a deviation of 0.05. Both are scaled by 1/√H.
