@@ -4,7 +4,7 @@ import logging
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.config import Config
@@ -42,6 +42,19 @@ class DatasetSummary:
     train_files: Sequence[Location] = ()
     eval_files: Sequence[Location] = ()
     """The image files, whose bytes are part of a run's identity."""
+
+    def without_copies(self, images: ImageFiles) -> "DatasetSummary":
+        """Returns the summary without the evaluation images that training has too."""
+        if not images.copies:
+            return self
+        val = images.without_copies(self.eval_files)
+        return replace(
+            self,
+            identity=fingerprint([self.identity, images.copies]),
+            eval_images=len(val),
+            eval_names=images.without_copies(self.eval_names),
+            eval_files=val,
+        )
 
 
 @dataclass(frozen=True)

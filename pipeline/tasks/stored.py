@@ -35,7 +35,8 @@ def load_classifier(run: Run) -> Classifier:
     def build(tensors: dict[str, Tensor]) -> Classifier:
         spec = run_backbone(run, record.identity, record.settings).spec
         backbone = build_backbone(spec.with_preprocessing(validated_preprocessing(run, spec)))
-        head = HeadSpec(precision=result.get("validation_precision") or result["precision"])
+        precision = result.get("validation_precision") or result["precision"]
+        head = HeadSpec(multilabel=bool(result.get("multilabel")), precision=precision)
         model = Classifier(backbone, _class_names(run, record), head)
         model.load_state_dict(tensors)
         return model.eval()

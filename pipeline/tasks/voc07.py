@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -88,7 +88,7 @@ class VocLabels:
         """Returns the data without the images to score on that are also fitted on."""
         if not images.copies:
             return self
-        edge, val = self.summary.train_images, images.without_copies(images.val)
+        edge, summary = self.summary.train_images, self.summary.without_copies(images)
         labels = np.delete(self.labels, np.add(images.copies, edge), axis=0)
         if not any(svm.can_be_scored(each[:edge], each[edge:]) for each in labels.T):
             raise UsageError(
@@ -96,9 +96,7 @@ class VocLabels:
                 "are copies of training images. Give it other images to score on."
             )
         log.warning("Copies of training images are not scored: %d.", images.shared)
-        identity = fingerprint([self.summary.identity, images.copies])
-        summary = replace(self.summary, identity=identity, eval_images=len(val), eval_files=val)
-        return VocLabels(summary, self.classes, [*images.train, *val], labels)
+        return VocLabels(summary, self.classes, [*images.train, *summary.eval_files], labels)
 
 
 def _evaluate(

@@ -81,6 +81,8 @@ def test_the_exports_score_each_class_by_itself(virtex, vit, tagged, tmp_path):
     name, image = transfer(virtex, "linear", vit, tagged)["name"], tagged / "3.png"
     (row,) = virtex("predict", name, image, "--json").json["predictions"]
     assert set(row["labels"]) == {"red", "green"}
+    (virtex.storage / "runs" / name / "model.safetensors").unlink()  # the checkpoint restores it
+    assert virtex("predict", name, image, "--json").json["predictions"] == [row]
     for form in ("timm", "mlflow"):
         assert virtex("export", name, tmp_path / form, "--format", form).status == 0
     config = json.loads((tmp_path / "timm/config.json").read_text())

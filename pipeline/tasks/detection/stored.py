@@ -19,7 +19,7 @@ from pipeline.model.backbone_sources import run_backbone
 from pipeline.model.formats.external import find_mismatches, format_mismatches
 from pipeline.model.formats.native import read_weights, write_weights
 from pipeline.runs.run import Run, RunRecord
-from pipeline.tasks.base import content_of
+from pipeline.tasks.base import DatasetSummary, content_of
 from pipeline.tasks.detection.datasets import Dataset
 from pipeline.tasks.detection.detector import Detector
 from pipeline.tasks.detection.protocol import PROTOCOLS
@@ -132,7 +132,9 @@ def _unchanged_dataset(run: Run, record: RunRecord) -> Dataset:
         if record.inputs["data"] == dataset.identity:
             return dataset
         images = ImageFiles.read(root, dataset.train.files(), dataset.val.files(), hasher)
-        if record.inputs["data"] == content_of(dataset.identity, images):
+        whole = DatasetSummary(dataset.identity, len(images.train), len(images.val))
+        scored = whole, whole.without_copies(images)
+        if any(record.inputs["data"] == content_of(each.identity, images) for each in scored):
             return dataset
     raise UsageError(
         f'Run "{run.name}" has no {run.model.name}, and the names of its classes are in {root}, '

@@ -12,7 +12,6 @@ from pipeline.data.content import ImageFiles, InputChangedError
 from pipeline.data.sources.labelled import dataset_name
 from pipeline.errors import UsageError
 from pipeline.inference.predictor import Predictor
-from pipeline.io.serialization import fingerprint
 from pipeline.model.backbone import Backbone
 from pipeline.model.backbone_settings import declared_spec
 from pipeline.runs.run import Run
@@ -66,20 +65,14 @@ class Detection(TransferTask):
         known, self.checksums = self.checksums, None  # the task is sent to every worker
         own, self.annotations = self.summary, self.summary.identity
         images = ImageFiles.read(self.root, own.train_files, own.eval_files, self.hasher, known)
+        self.summary = own.without_copies(images)
         if images.copies:
-            if not (val := images.without_copies(own.eval_files)):
+            if not self.summary.eval_images:
                 raise UsageError(
                     f"Every validation image of {self.root} is also a training image. Remove them "
                     "from training, or use the task detect, which holds some out."
                 )
             log.warning("Copies of training images are not scored: %d.", images.shared)
-            self.summary = replace(
-                own,
-                identity=fingerprint([own.identity, images.copies]),
-                eval_images=len(val),
-                eval_names=images.without_copies(own.eval_names),
-                eval_files=val,
-            )
         return images
 
     def with_schedule(self, config: Config) -> Config:

@@ -151,6 +151,14 @@ def test_a_lost_model_is_the_last_checkpoints_while_that_and_the_data_exist(
         load_predictor(run)
 
 
+def test_a_lost_model_is_restored_although_a_copy_was_not_scored(virtex, coco, small):
+    shutil.copy(min((coco / "train2017").iterdir()), min((coco / "val2017").iterdir()))
+    _, run = transfer(virtex, "coco", coco, "random", small())
+    classes = load_predictor(run).classes
+    run.model.delete()
+    assert load_predictor(run).classes == classes
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "name"), [("coco", "swin"), ("lvis", "dinov2")])
 def test_the_papers_tasks_fine_tune_a_timm_backbone(virtex, coco, small, tmp_path, task, name):
