@@ -133,6 +133,7 @@ def run_pretraining(
     plan: PretrainPlan, run: Run, compute: Compute, about: Mapping[str, Any] | None = None
 ) -> Result:
     """Executes or resumes a planned pretraining run, or returns its stored result."""
+    _require_separate_validation(plan, run)
     plan = with_chosen_values(plan, run)
     reads = [] if run.result() else shared_inputs(plan)
     prepare = partial(_prepare, plan, run, compute, about or {})
@@ -142,6 +143,25 @@ def run_pretraining(
     except UsageError as missing:  # the result is still right
         log.warning("%s", missing)
     return result
+
+
+def _require_separate_validation(plan: PretrainPlan, run: Run) -> None:
+    """Raises UsageError if the run's score has, or would have, images that it was trained on."""
+    record, config = run.record(), plan.experiment.config
+    if not record or record.separates_copies or record.identity != plan.experiment.identity:
+        return
+    if not plan.dataset.is_readable():
+        return
+    used, wanted = open_corpus(plan.dataset, config, searched=0), open_corpus(plan.dataset, config)
+    if not (run.result() or wanted.held_out):  # it goes on training on the same images
+        return
+    before, now = ((len(each.train), list(each.val.index_rows())) for each in (used, wanted))
+    if before != now:
+        raise UsageError(
+            f'Run "{run.name}" exists, and was trained on copies of its validation images, so its '
+            "scores are too good. It still works as a backbone. Use another --name, or first run "
+            f"`virtex delete run {run.name}`."
+        )
 
 
 def _prepare(

@@ -17,6 +17,14 @@ from pipeline.task_table import TRANSFER_TASKS
 Kind = Literal["record", "result", "study", "config", "recipe", "manifest", "weights"]
 Stored = dict[str, Any]
 
+_KEYS_OF_0_2 = (
+    *("model.pixel_", "model.freeze", "model.distill", "model.pre_norm", "model.parallel_share"),
+    *("model.drop_visual_tokens", "model.global_contrast", "init.continue_run"),
+    *("data.min_held_out", "data.keep_text", "data.value_range", "data.early_share"),
+    *("data.tokenizer", "data.max_val_images", "probe.keep_start", "probe.fast"),
+    *("train.loss_chunk", "train.activation_checkpointing", "optim.relative_backbone_lr"),
+    *("optim.beta2", "optim.decay_matrices_only", "optim.earlier_steps"),
+)
 _KEYS_AFTER_0_2 = (
     "adapt.",
     "labels.",
@@ -69,7 +77,7 @@ def _record(stored: Stored) -> Stored:
     That release also kept the top 8 bits of a 16-bit image, so a head that it trained needs that
     value range.
     """
-    record: Stored = {"hashes_images": False} | redact(stored)
+    record: Stored = {"hashes_images": False, "separates_copies": False} | redact(stored)
     if not record["hashes_images"] and record["task"] in TRANSFER_TASKS:
         record["about"] = {"value_range": [0, 2**16 - 1]} | record["about"]
     return record
@@ -86,13 +94,15 @@ def _result(stored: Stored) -> Stored:
 def _recipe(stored: Stored) -> Stored:
     """Upgrades a recipe, and returns it with dotted keys.
 
-    A run's `config.yaml` of release 0.2.0 lists every key of that release. Its run had none of the
-    later keys, so they must not come from the recipe that it extends.
+    A run's `config.yaml` lists every key of its release. The run had none of the later keys, so
+    they must not come from the recipe that it extends.
     """
     settings = flatten(stored)
     for task in (PRETRAIN, *TRANSFER_TASKS):
         prefix, read = "" if task == PRETRAIN else f"transfer.{task}.", settings_of(Config(), task)
-        later = {prefix + key: DEFAULTS[key] for key in read if key.startswith(_KEYS_AFTER_0_2)}
+        is_first_release = f"{prefix}model.pixel_mean" not in settings
+        added = _KEYS_AFTER_0_2 + _KEYS_OF_0_2 * is_first_release
+        later = {prefix + key: DEFAULTS[key] for key in read if key.startswith(added)}
         if all(prefix + key in settings or prefix + key in later for key in read):
             return later | settings
     return settings

@@ -53,6 +53,8 @@ class RunRecord:
     started: float
     hashes_images: bool = True
     """False if `inputs` ignore the images' bytes, so that they cannot be compared."""
+    separates_copies: bool = True
+    """False if the run did not look for copies of its validation images in training."""
 
     @property
     def identity(self) -> str:

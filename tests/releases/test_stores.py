@@ -25,7 +25,6 @@ EARLIER_SMOKE = (
     *("data.max_tokens=30", "data.keep_text=false", "data.swap_sides=true", "data.flip=0.5"),
     *("data.jitter=0.8", "data.min_crop_area=0.2", "probe.keep_start=false"),
     *("data.eval_crop=1", "data.crop_mode=center", "data.interpolation=bilinear"),
-    *("data.eval_crop=1", "data.interpolation=bilinear"),
 )
 """The pretraining settings in which that recipe has changed since caed34c."""
 
@@ -134,7 +133,7 @@ def test_runs_are_sent_to_mlflow(release, monkeypatch):
 def test_a_repeated_command_returns_what_is_stored(release):
     before = stored(release.root / "store/runs")
     for name, (command, *_) in release.commands.items():
-        if command in ("pretrain", "transfer") and name not in ("adapted", "interrupted"):
+        if command in ("pretrain", "transfer") and name not in ("adapted", "interrupted", "mixed"):
             recipe = ["--recipe=demo"] * ("--recipe" not in release.commands[name])
             earlier = EARLIER_SMOKE * (command == "pretrain")
             assert release.repeat(name, *recipe, *earlier).json == release.results[name]
@@ -146,6 +145,33 @@ def test_a_repeated_command_returns_what_is_stored(release):
     again = release.virtex("pretrain", *recipe, "--name", "adapted", "--json")
     assert again.json == release.results["adapted"]
     assert stored(release.root / "store/runs") == before
+
+
+@only("caed34c")
+def test_a_score_on_copies_of_training_images_is_not_returned(release):
+    run = release.run("mixed")  # its two datasets have the same images
+    again = "pretrain", "--recipe", run / "config.yaml", "--name", run.name
+    assert f"virtex delete run {run.name}" in release.virtex(*again).refusal
+
+
+def test_a_stored_config_keeps_its_meaning(release):
+    longer = release.virtex("pretrain", "init.continue_run=whole", "train.steps=1", "--json").json
+    files = (release.virtex.storage / "runs" / n / "run.json" for n in ("whole", longer["name"]))
+    old, new = (json.loads(file.read_text())["settings"] for file in files)
+    earlier = {"data.keep_text": False, "data.swap_sides": True, "probe.keep_start": False} | old
+    changed = {key for key in earlier if new[key] != earlier[key]}
+    assert changed - {"init.continue_run", "optim.earlier_steps"} == {"train.steps"}
+
+
+@only("caed34c")
+def test_a_dataset_grown_from_tars_has_their_hold_out_in_its_identity(release):
+    shard, new = Sharding(release.virtex), write_files(release.root / "more", pairs([20, 21]))
+    for base in ("plain", "tars"):
+        assert shard(new, "--extend", base, name=f"{base}-2").json
+        tiny = "--recipe=smoke", "data.image_size=32", "train.steps=1", "caption.previews=0"
+        assert release.virtex("pretrain", *tiny, f"--data={base}-2", f"--name={base}").status == 0
+        record = json.loads((release.virtex.storage / "runs" / base / "run.json").read_text())
+        assert ("hold_out" in record["inputs"]) == (base == "tars")
 
 
 @only("caed34c")
