@@ -290,6 +290,12 @@ def stamp_locations(files: Sequence[Location]) -> str | None:
     return None if None in stamps else str(stamps)
 
 
+def contents_of(files: Sequence[Location]) -> Iterator[bytes | Reject]:
+    """Yields the bytes of each image file in order, or why it cannot be read."""
+    read = read_in_order(files[0], lambda f: read_image_file(Location(f.base), f.relative), files)
+    return (content for _, content in read)
+
+
 def _paths_hash(files: Sequence[Location]) -> str:
     """Returns a hash of the files' paths, in their order."""
     return checksum(ascii([file.relative for file in files]).encode())
@@ -310,10 +316,7 @@ def _read_files(
 def _read_part(job: tuple[int, Sequence[Location], bool]) -> tuple[Survey, list[_Row]]:
     """Returns the survey and the rows of consecutive files, with their headers checked or not."""
     (start, files, check), survey, rows = job, Survey(), []
-    contents = read_in_order(
-        files[0], lambda f: read_image_file(Location(f.base), f.relative), files
-    )
-    for position, (_, content) in enumerate(contents, start):
+    for position, content in enumerate(contents_of(files), start):
         flaw = content.reason if isinstance(content, Reject) else ""
         try:
             if check and isinstance(content, bytes):

@@ -350,13 +350,13 @@ def count_shared(train: Iterable[Hashable], val: Iterable[Hashable]) -> int:
     return sum(unseen.pop(key, 0) for key in train)
 
 
-def warn_of_shared(shared: int, total: int, data: object, *, at_least: bool = False) -> None:
+def warn_of_shared(shared: int, total: int, data: object) -> None:
     """Warns if `shared` of the `total` validation images also occur in training."""
     if shared:
         log.warning(
-            "%s%d of the %d validation images of %s also occur in training, with the same bytes, "
+            "%d of the %d validation images of %s also occur in training, with the same bytes, "
             "so the scores will be too good. Remove them from training or from validation.",
-            *("At least " if at_least else "", shared, total, data),
+            *(shared, total, data),
         )
 
 

@@ -4,13 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pipeline.config import Config, DataConfig, LabelsConfig
-from pipeline.data.content import Hasher
-from pipeline.data.image_set import read_image_file
+from pipeline.data.content import Hasher, contents_of
 from pipeline.data.images.value_range import ValueRange, parse_value_range
 from pipeline.data.shards.batches import Corpus, Mixture, parse_shares
 from pipeline.data.shards.manifest import DatasetFolder, Split
 from pipeline.data.shards.read import MOST_COMPARED, FileKey, Subset, file_key
-from pipeline.data.sources.files import read_in_order
 from pipeline.data.sources.labelled import LabelledDataset
 from pipeline.errors import UsageError
 from pipeline.io.storage import Location
@@ -116,8 +114,7 @@ def _without(train: Subset, val: Subset, searched: int) -> Subset:
 
 def file_keys(files: Sequence[Location]) -> list[FileKey]:
     """Returns the `file_key` that each readable file would have in a dataset."""
-    read = read_in_order(files[0], lambda f: read_image_file(Location(f.base), f.relative), files)
-    return [file_key(each) for _, each in read if isinstance(each, bytes)]
+    return [file_key(each) for each in contents_of(files) if isinstance(each, bytes)]
 
 
 def scored_files(root: Location, hasher: Hasher, labels: LabelsConfig) -> set[FileKey]:

@@ -1,14 +1,18 @@
 """Reads a folder without sentences, in which the classes of the images serve as captions."""
 
+import heapq
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
 from pipeline.data.image_set import Entry, ImageSet, Reject, Sample
 from pipeline.data.sources.class_folders import read_labelled_folder
+from pipeline.data.sources.exports import MOST_UNKNOWN_FILES
 from pipeline.data.sources.paths import is_image_name
 from pipeline.data.sources.rows import Columns
 from pipeline.data.sources.source import Source
-from pipeline.data.sources.tables import read_table_folder
+from pipeline.data.sources.split_folders import by_split_folders
+from pipeline.data.sources.tables import TABLE_FORMATS, read_table_folder, table_rows
 from pipeline.data.sources.templates import Template
 from pipeline.errors import UsageError, shortened_list
 from pipeline.io.serialization import fingerprint
@@ -43,6 +47,11 @@ def read_class_captions(source: Source) -> list[ImageSet]:
             f'{source.place} has no table with the column "{others[0]}" of --caption-template. '
             "Give that table in place of the folder, or write {label} for an image's class."
         )
+    if not source.columns.template and (file := _file_of_captions(source)):
+        raise UsageError(
+            f"{source.place / file} has captions. Give it in place of the folder, or pass "
+            '--caption-template "{label}" to take the classes as the captions.'
+        )
     source.uses("--caption-template")
     log.info("The captions are made from the classes: %s.", shortened_list(classes))
     return [
@@ -52,8 +61,19 @@ def read_class_captions(source: Source) -> list[ImageSet]:
             fingerprint([each.identity, template]),
             [_captioned(entry, template) for entry in each.entries],
         )
-        for each in sets
+        for each in by_split_folders(labelled, sets)
     ]
+
+
+def _file_of_captions(source: Source) -> str | None:
+    """Returns a file near the top of a folder that is named or laid out as a table of captions."""
+    paths = (path for path in source.paths() if path.count("/") < 2)
+    files = (path for path in paths if path.lower().endswith(tuple(TABLE_FORMATS)))
+    for path in heapq.nsmallest(MOST_UNKNOWN_FILES, files, lambda path: ("/" in path, path)):
+        with suppress(UsageError):
+            if "caption" in path.lower() or any(table_rows(source.place / path, source.columns)):
+                return path
+    return None
 
 
 def _captioned(entry: Entry, template: Template) -> Entry:

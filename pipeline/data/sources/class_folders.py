@@ -214,7 +214,8 @@ def _covering(tables: list[ImageSet], folder: Location, paths: Files) -> list[Im
 def _warn_of_shared_subfolders(folder: Location, inside: dict[str, Files]) -> None:
     """Warns if the class folders all have the same folders inside, which may be the classes."""
     inner = [{p.partition("/")[0] for p in own if "/" in p} for own in inside.values()]
-    if len(inner) > 1 and len(shared := set.intersection(*inner)) > 1:
+    shared = set.intersection(*inner) if len(inner) > 1 else set()
+    if len(shared) > 1 and len(splits_of_folders(shared)) < len(shared):
         log.warning(
             "The classes are %s, and each has the folders %s. If those are the classes or the "
             "splits, arrange %s as train/CLASS/ and val/CLASS/.",

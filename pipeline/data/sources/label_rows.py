@@ -55,12 +55,15 @@ def label_set(
         image, labels = unescape_formula(row.image_name()), labels_of(row)
         if row.flaw and labels:
             return Reject(image or row.where, f"{row.where} {row.flaw}")
-        if not image or labels is None or row.flaw:
+        if not image or row.flaw:
             reason = f"{row.where} has no {'label' if image else 'image'}"
             return Reject(image or row.where, reason) if image or labels else None
         folder, own = locate(image)
         if file := find_file(folder, own):  # a missing one is rejected when the files are read
             own = str(file).removeprefix(f"{str(folder).rstrip('/')}/")
+        if labels is None:
+            reason = f"{row.where} has no label"
+            return Reject(own, reason, folder=folder) if file else Reject(image, reason)
         return Sample(own, categories=labels, folder=folder)
 
     samples, rejects, has_lists = dict[Location, Sample](), list[Entry](), False

@@ -16,7 +16,7 @@ from itertools import chain, islice
 from PIL import Image
 
 from pipeline.data.external_sort import ExternalSorter
-from pipeline.data.image_set import Entry, ImageSet, Sample, Stream
+from pipeline.data.image_set import ImageSet, Sample, Stream
 from pipeline.data.images.decoding import BadImageError, require_file_size
 from pipeline.data.sources import caption_folders, coco, exports, tables, tars
 from pipeline.data.sources.class_captions import read_class_captions
@@ -29,6 +29,7 @@ from pipeline.data.sources.patterns import matching_places, shared_folder
 from pipeline.data.sources.rows import Columns, Kind
 from pipeline.data.sources.sample_list import SampleList
 from pipeline.data.sources.source import Need, Source
+from pipeline.data.sources.split_folders import by_split_folders
 from pipeline.data.sources.split_names import (
     split_in_path,
     split_named,
@@ -108,7 +109,8 @@ def _read_split_folders(source: Source) -> list[ImageSet]:
     names = list(islice((name for name in visible_names(root) if _holds_data(root / name)), 20))
     if names == ["data"]:
         return _read_split_folders(source.at(root / "data"))
-    splits = {split: name for name, split in splits_of_folders(sorted(names)).items()}
+    folders = [name for name in sorted(names) if (root / name).is_folder()]
+    splits = {split: name for name, split in splits_of_folders(folders).items()}
     if "train" not in splits or len(splits) < len(names):
         return []
     wanted, sets = source.select(splits), list[ImageSet]()
@@ -281,9 +283,9 @@ def _read(source: Source) -> list[ImageSet]:
             if sets:
                 return sets
             raise UsageError(f"{place} holds no {need}. {_EXPECTED[need]}")
-        own = _file_reader(next(iter(source.listed.values()), place), need)
-        if own and (sets := own.read(source)):
-            return sets
+        file = next(iter(source.listed.values()), place)
+        if (own := _file_reader(file, need)) and (sets := own.read(source)):
+            return by_split_folders(source.at(file), sets, is_folder=False)
     raise UsageError(
         f"{place} is of a type that is not read. Unpack an archive. Save a spreadsheet as CSV, and "
         f"an Arrow file as Parquet. {_EXPECTED[need]}"
@@ -294,7 +296,7 @@ def _read_folder(source: Source) -> list[ImageSet]:
     """Returns the sets of a folder from the first reader that knows it, or else none."""
     for reader in READERS:
         if reader.folders and source.need in reader.gives and (sets := reader.read(source)):
-            return _by_top_folder(source, sets)
+            return by_split_folders(source, sets)
     return []
 
 
@@ -302,50 +304,7 @@ def _without_captions(source: Source) -> list[ImageSet]:
     """Reads a folder of bare images, which may add to the captioned ones of other sources."""
     if not source.is_addition:
         return []
-    return (sets := _read_image_folder(source)) and _by_top_folder(source, sets)
-
-
-def _by_top_folder(source: Source, sets: list[ImageSet]) -> list[ImageSet]:
-    """Divides a folder's only set, if its images lie in `train/` and in another split's folder.
-
-    That keeps the splits apart where one table describes all, or other images lie beside them.
-    """
-    root, whole = source.place, sets[0]
-    if len(sets) > 1 or whole.name or whole.packs or source.need not in ("captions", "labels"):
-        return sets
-    names = [name for name in visible_names(root) if "." not in name]
-    splits = splits_of_folders(names)
-    if "train" not in splits.values() or len(set(splits.values())) < 2:
-        return sets
-    split_of = partial(_split_of_entry, root, splits)
-    found = {split_of(entry) for entry in whole.entries if isinstance(entry, Sample)}
-    if len(found) < 2 or set(splits) <= set(whole.classes):  # classes may have such names
-        return sets
-    return [
-        replace(
-            whole,
-            name=name,
-            identity=fingerprint([whole.identity, name]),
-            entries=Stream(partial(_entries_of_split, whole, split_of, name, found)),
-        )
-        for name in sorted(found, key=lambda name: (name != "train", name != "val"))
-    ]
-
-
-def _split_of_entry(root: Location, splits: dict[str, str], entry: Entry) -> str:
-    """Returns the split of the root's folder that an image lies in, or else `train`."""
-    path = posixpath.normpath(f"{entry.folder}/{entry.source}".replace("\\", "/"))
-    top = path.removeprefix(f"{posixpath.normpath(str(root))}/").partition("/")[0]
-    return splits.get(top, "train")
-
-
-def _entries_of_split(
-    whole: ImageSet, split_of: Callable[[Entry], str], name: str, found: set[str]
-) -> Iterator[Entry]:
-    """Yields the entries of a split. `train` takes the rejects of those that were not found."""
-    for entry in whole.entries:
-        if name == (own if (own := split_of(entry)) in found else "train"):
-            yield entry
+    return (sets := _read_image_folder(source)) and by_split_folders(source, sets)
 
 
 def _with_split_names(opened: Sequence[tuple[Source, list[ImageSet]]]) -> list[ImageSet]:

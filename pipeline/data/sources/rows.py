@@ -45,7 +45,7 @@ _TEXT_COLUMNS = {
         r"targets|choices|tags?|findinglabels",
     ),
 }
-_SPLIT_COLUMNS = (r"split", r"set|subset|partition")
+_SPLIT_COLUMNS = (r"split", r"set|subset|partition", r"\w+split|split(name|type)|phase|dataset")
 FLAG_COLUMNS = ("is_rejected", "is_precanned")
 """VizWiz marks spam, and the stock sentence for a poor photograph, in these fields."""
 

@@ -16,7 +16,7 @@ USUAL_SPLITS = ("train", "val", "test")
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "restval"), "train"),  # restval is Karpathy's
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _IN_PATHS = SPLIT_WORDS | {"trainval": "trainval", "eval": "test", "evaluation": "test"}

@@ -119,3 +119,19 @@ def test_adapt_reads_the_columns_of_its_template(virtex, table):
     assert (
         '"color"' in virtex("adapt", table(CSV), "--caption-template", "{color}", "--local").refusal
     )
+
+
+@pytest.mark.parametrize("name", ["texts.json", "meta/all.jsonl"])
+def test_classes_do_not_replace_the_captions_of_a_file_among_them(shard, tmp_path, name):
+    row = {"image": "owl/a.jpg", "caption": "An owl."}
+    files = {"owl/a.jpg": picture(0), "wren/b.jpg": picture(1)}
+    text = json.dumps([row] if name.endswith(".json") else row)
+    root = write_files(tmp_path / "birds", files | {name: text.encode()})
+    refused = shard(root)
+    assert refused.status == 2 and name in refused.err
+    assert counts(shard(root, "--caption-template", "{label}")) == {"train": (2, 0, 0)}
+
+
+def test_a_row_without_a_label_is_kept_without_a_caption(shard, table):
+    root = table("image,label\na.jpg,owl\nb.jpg,wren\nc.jpg,\n", "labels.csv").parent
+    assert counts(shard(root)) == {"train": (3, 1, 0)}
