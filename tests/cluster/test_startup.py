@@ -27,10 +27,10 @@ def test_a_process_imports_no_slow_library_before_it_needs_it(modules, unwanted)
 
 
 @pytest.mark.slow
-def test_the_benchmarks_time_the_release_and_find_the_same_tars(capsys):
+def test_the_benchmarks_find_the_same_weights_and_tars_as_the_release(capsys):
     host_benchmark(["startup", "sharding", "--small", "--rounds", "1"])
     printed = capsys.readouterr().out
     if "not in this clone" in printed:
         pytest.skip(printed)
-    assert "smoke, wall s" in printed
+    assert "The weights are the same" in printed
     assert printed.count("The tars are the same") == 2
