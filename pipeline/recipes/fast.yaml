@@ -30,7 +30,7 @@ transfer:
   few-shot:
     data: {eval_crop: auto}
   linear:
-    data: &mild_crops {eval_crop: auto, min_crop_area: 0.5}
+    data: &mild_crops {eval_crop: auto, min_crop_area: 0.5, flip: 0}  # a mirror can change a class
     train: &scaled {steps: auto, batch_size: auto, device_batch_size: auto, log_every: 10}
     optim: &adamw {name: adamw, lr: 0.003, reference_batch: null, weight_decay: 0.01, warmup: 0.05}
   finetune:

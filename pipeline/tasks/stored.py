@@ -60,7 +60,7 @@ def restore_model(
     if step not in checkpoints.steps():
         raise UsageError(
             f'Run "{run.name}" has neither {run.model.name} nor its last checkpoint. Restore one '
-            f"of them, or delete {run.result_file} and repeat the run's command."
+            "of them, or train it again under another --name."
         )
     stored, prefix = checkpoints.load(step).tensors, "model/"
     model = build({k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)})
@@ -81,5 +81,5 @@ def _class_names(run: Run, record: RunRecord) -> list[str]:
             return list(sources[0].classes)
     raise UsageError(
         f'The class names of run "{run.name}" are in {dataset.location}, which is gone. Restore '
-        f"it, or delete {run.result_file} and repeat the run's command."
+        "it, or train the run again under another --name."
     )

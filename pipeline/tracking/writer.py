@@ -43,7 +43,7 @@ class MlflowWriter:
         self.status: str = stored.info.status
         self._logged = set(stored.data.metrics)
         self._step = stored.data.metrics.get(_CURSOR, 0)
-        self._artifacts = artifact_repository(stored.info.artifact_uri, self.client.tracking_uri)
+        self._artifact_uri = stored.info.artifact_uri
         self._pictures: set[str] | None = None
         alive()
         self._log_params_and_tags(stored.data.params)
@@ -63,16 +63,17 @@ class MlflowWriter:
 
     def send_pictures(self) -> None:
         """Uploads the config and the pictures that MLflow does not have yet."""
+        artifacts = artifact_repository(self._artifact_uri, self.client.tracking_uri)
         if self._pictures is None:
-            listed = self._artifacts.list_artifacts("")
+            listed = artifacts.list_artifacts("")
             if "config.yaml" not in [file.path for file in listed] and self.run.config.is_file():
-                upload(self._artifacts, "config.yaml", self.run.config_text().encode())
-            sent = self._artifacts.list_artifacts("pictures")
+                upload(artifacts, "config.yaml", self.run.config_text().encode())
+            sent = artifacts.list_artifacts("pictures")
             self._pictures = {Path(file.path).name for file in sent}
         for name in self.run.pictures.names():
             if name not in self._pictures and not name.startswith("."):
                 content = (self.run.pictures / name).read_bytes()
-                upload(self._artifacts, name, content, "pictures")
+                upload(artifacts, name, content, "pictures")
                 self.alive()
                 self._pictures.add(name)
 

@@ -57,8 +57,9 @@ def test_a_tie_counts_as_a_guess_and_a_score_that_is_no_number_as_wrong():
 
 
 def test_a_samples_view_and_caption_do_not_depend_on_its_rank(pretraining):
-    whole = pretraining().batch(11, range(8))
-    parts = [pretraining().batch(11, slots) for slots in (range(3), range(3, 8))]
+    augmented = {"data.flip": 0.5, "data.jitter": 0.8}
+    whole = pretraining(**augmented).batch(11, range(8))
+    parts = [pretraining(**augmented).batch(11, slots) for slots in (range(3), range(3, 8))]
     for name in ("pixels", "jitter", "forwards_inputs", "backwards_targets"):
         assert torch.equal(torch.cat([part[name] for part in parts]), whole[name])
 

@@ -71,8 +71,8 @@ def test_an_adapt_study_reports_its_backbone_beside_its_start(
     ).json
     stages = {stage["label"]: stage for stage in result["stages"]}
     assert [label for label in stages if "few-shot" in label] == [
-        *("few-shot", f"few-shot, start {start}")
-    ]
+        *("few-shot", f"few-shot, baseline {start}", f"few-shot, start {start}")
+    ]  # the baseline keeps its own size, and the start takes the run's
     ours, theirs = stages["few-shot"], stages[f"few-shot, start {start}"]
     text = Path(result["report"]).with_suffix(".csv").read_text()
     lines = list(csv.DictReader(text.splitlines()))

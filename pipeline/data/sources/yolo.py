@@ -13,7 +13,6 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import yaml
 
 from pipeline.data.image_set import Boxes, ImageSet, Sample, Thing
 from pipeline.data.sources.box_checks import require_plausible_boxes
@@ -124,6 +123,8 @@ def _orphans(root: Location, texts: Iterable[str], label_of: Mapping[str, str]) 
 
 def _read_settings(root: Location, paths: list[str]) -> _Settings:
     """Returns the one settings file among these paths, or raises UsageError if several are."""
+    import yaml  # the GPU benchmarks run without it
+
     files = [path for path in paths if path.lower().endswith(YAML_SUFFIXES)]
     found = []
     for path in list(filter(_USUAL_YAML.fullmatch, files)) or files[:MOST_UNKNOWN_FILES]:
