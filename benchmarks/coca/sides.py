@@ -47,6 +47,7 @@ class Web:
         """Returns the settings that differ from the recipe."""
         vit = size.vit_arguments(self.pixels)
         return {
+            "data.min_crop_area": 0.4,
             "model.backbone": f"timm:{VIT}",
             **{f"model.backbone_args.{name}": value for name, value in vit.items()},
             "model.width": size.width,

@@ -7,8 +7,6 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-import yaml
-
 from pipeline.config import Config
 from pipeline.errors import DamagedError, UsageError, did_you_mean
 from pipeline.io.log_text import printable
@@ -251,6 +249,8 @@ class Run:
 
     def config_text(self) -> str:
         """Returns the content of `config.yaml`. It has no secrets."""
+        import yaml  # the GPU benchmarks run without it
+
         stored = migrate("config", yaml.safe_load(self.config.read_bytes()), self.config)
         return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
