@@ -55,7 +55,6 @@ def gains(study: Study) -> Table:
         "Adapted",
         "Gain",
         "CIFAR",
-        "Recall",
         "CPU s",
     )
     all_gains = []
@@ -68,19 +67,18 @@ def gains(study: Study) -> Table:
             *(backbone, domain, before, study.download(backbone, domain, 224)["top1"]),
             *(f"{of['top1']:.1f}{spread}", f"{all_gains[-1]:+.1f}"),
             f"{of['cifar'] - study.download(backbone, 'cifar')['top1']:+.1f}",
-            f"{of['start_search_recall']:.1f} → {of['search_recall']:.1f}",
             round(of["seconds"]),
         )
-    yield ("Mean", "", "", "", "", f"{mean(all_gains):+.1f}", "", "", "")
+    yield ("Mean", "", "", "", "", f"{mean(all_gains):+.1f}", "", "")
 
 
 def precisions(study: Study) -> Table:
-    """Yields the table of search precision, for the domains that have queries."""
-    yield ("Backbone", "Domain", "Names", '"a photo of"', "Synonyms", "Zero-shot top-1")
+    """Yields the table of search recall, and of precision in the domains that have queries."""
+    yield ("Backbone", "Domain", "Recall", "Names", '"a photo of"', "Synonyms", "Zero-shot top-1")
     for backbone, domain in PAIRS:
-        if "name" in (runs := seeds_of(study, backbone, domain))[0]:
-            kinds = "name", "prompt", "synonym", "zero_shot"
-            yield (backbone, domain, *(mean(run[kind] for run in runs) for kind in kinds))
+        run, kinds = study.adapt(backbone, domain), ("name", "prompt", "synonym", "zero_shot")
+        recall = f"{run['start_search_recall']:.1f} → {run['search_recall']:.1f}"
+        yield (backbone, domain, recall, *(run.get(kind, "") for kind in kinds))
 
 
 def against_open_clip(study: Study) -> Table:
