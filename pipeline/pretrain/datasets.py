@@ -12,7 +12,7 @@ from pipeline.data.scenes import is_generated
 from pipeline.data.scenes.layouts import generate, scenes_root
 from pipeline.data.shards.batches import parse_shares
 from pipeline.data.shards.comparing import dataset_for, is_sharded
-from pipeline.data.shards.manifest import DatasetFolder, MissingBaseError, Split, SplitKey
+from pipeline.data.shards.manifest import DatasetFolder, Split, SplitKey
 from pipeline.data.shards.write import shard
 from pipeline.data.sources.readers import open_images
 from pipeline.errors import UsageError
@@ -152,10 +152,4 @@ def require_same_datasets(
 
 def _stored_keys(dataset: DatasetFolder) -> dict[str, SplitKey]:
     """Returns the key of each of a sharded dataset's splits."""
-    keys = {}
-    for name, split in dataset.require_splits().items():
-        first = split  # a grown dataset's hold-out is that of the first in its chain
-        with suppress(MissingBaseError):  # a finished run does not need it
-            first = dataset.owners(split)[0][1] if split.inherited else split
-        keys[name] = replace(split.key, in_place=bool(first.tars_in))
-    return keys
+    return {name: split.key for name, split in dataset.require_splits().items()}

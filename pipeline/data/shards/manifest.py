@@ -70,7 +70,7 @@ class SplitKey:
     content: str
     value_range: ValueRange | None
     in_place: bool
-    """True for another tool's tars."""
+    """True if its hold-out may be drawn from another tool's tars."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,8 @@ class Split:
     @property
     def key(self) -> SplitKey:
         """What identifies the split to a run."""
-        return SplitKey(self.content, self.value_range, bool(self.tars_in))
+        # A grown split has the hold-out of its first base, which may be tars and may be gone.
+        return SplitKey(self.content, self.value_range, bool(self.tars_in or self.inherited))
 
 
 @dataclass(frozen=True)

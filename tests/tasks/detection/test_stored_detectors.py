@@ -147,7 +147,7 @@ def test_a_lost_model_is_the_last_checkpoints_while_that_and_the_data_exist(
     with pytest.raises(UsageError, match=str(root)):
         load_predictor(run)
     run.checkpoints.delete_folder()
-    with pytest.raises(UsageError, match=r"result\.json"):
+    with pytest.raises(UsageError, match=r"model\.safetensors.*--name"):
         load_predictor(run)
 
 
