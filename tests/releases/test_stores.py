@@ -164,14 +164,14 @@ def test_a_stored_config_keeps_its_meaning(release):
 
 
 @only("caed34c")
-def test_a_dataset_grown_from_tars_has_their_hold_out_in_its_identity(release):
+def test_a_grown_dataset_has_its_hold_out_in_the_runs_identity(release):
     shard, new = Sharding(release.virtex), write_files(release.root / "more", pairs([20, 21]))
     for base in ("plain", "tars"):
         assert shard(new, "--extend", base, name=f"{base}-2").json
         tiny = "--recipe=smoke", "data.image_size=32", "train.steps=1", "caption.previews=0"
         assert release.virtex("pretrain", *tiny, f"--data={base}-2", f"--name={base}").status == 0
         record = json.loads((release.virtex.storage / "runs" / base / "run.json").read_text())
-        assert ("hold_out" in record["inputs"]) == (base == "tars")
+        assert "hold_out" in record["inputs"]
 
 
 @only("caed34c")
