@@ -50,7 +50,7 @@ test-slow: $(READY) ## Run the long scenarios, and the storage tests on emulator
 	  --prefix $(EMULATORS) azurite@3.35.0 # later ones need Node.js 22; without npm its tests are skipped
 	$(BIN)/python -m pytest -m slow
 
-test-oldest-ray: $(READY) ## Run the main job on the oldest Ray that pyproject.toml allows
+test-oldest-ray: $(READY) ## Train and sweep on the oldest Ray that pyproject.toml allows
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(OLDEST_RAY) \
 	  ray==$$(sed -n 's/.*"ray\[.*>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/$(OLDEST_RAY) $(BIN)/python -m pytest tests/cluster/test_supported_versions.py

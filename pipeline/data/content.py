@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ from pipeline.data.workload import Workload
 from pipeline.errors import DamagedError, PipelineError
 from pipeline.io.progress import progress_bar
 from pipeline.io.serialization import checksum
-from pipeline.io.storage import Location
+from pipeline.io.storage import Location, cache_folder
 
 FORMAT_VERSION = 1
 FILES_PER_JOB = 1000
@@ -120,7 +119,7 @@ class Hasher:
     @property
     def scratch(self) -> Location:
         """Where to keep files that are derived from the inputs."""
-        return self.storage if self.storage and not self.dry else _node_cache()
+        return self.storage if self.storage and not self.dry else Location.parse(cache_folder())
 
     def cached(
         self, key: object, stamp: Callable[[], str | None], compute: Callable[[], Any]
@@ -165,12 +164,8 @@ class Hasher:
     def _files(self, key: object, stamp: str | None) -> list[Location]:
         """Returns where a value may be cached: in the storage, then in this node's cache."""
         name = f"checksums/v{FORMAT_VERSION}-{checksum(ascii((key, stamp)).encode())[:32]}.json"
-        return [place / name for place in (self.storage, _node_cache()) if place and stamp]
-
-
-def _node_cache() -> Location:
-    """Returns this node's cache folder."""
-    return Location.parse(os.environ.get("VIRTEX_CACHE") or "~/.cache/virtex")
+        places = self.storage, Location.parse(cache_folder())
+        return [place / name for place in places if place and stamp]
 
 
 @dataclass(frozen=True)

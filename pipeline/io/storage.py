@@ -448,6 +448,11 @@ def storage_root(url: str | os.PathLike[str] | None = None) -> Location:
     return Location.parse(url or os.environ.get("VIRTEX_STORAGE") or HOME_STORE)
 
 
+def cache_folder() -> str:
+    """Returns this node's cache folder: $VIRTEX_CACHE, else the default in the home folder."""
+    return os.environ.get("VIRTEX_CACHE") or "~/.cache/virtex"
+
+
 def require_writable(storage: Location) -> None:
     """Raises UsageError unless a file can be written to the storage and deleted."""
     probe = storage / f".write-check-{uuid.uuid4().hex}"

@@ -20,7 +20,7 @@ from pipeline.data.image_set import Sample
 from pipeline.data.sources.files import checksum_of
 from pipeline.errors import PipelineError, UsageError, shortened_list, writing
 from pipeline.io.serialization import file_checksum, fingerprint
-from pipeline.io.storage import Location, access_errors
+from pipeline.io.storage import Location, access_errors, cache_folder
 from pipeline.runs.lease import lease, may_be_in_use
 
 log = logging.getLogger(__name__)
@@ -158,7 +158,7 @@ class Writer:
         """Returns the record's place in the storage, and its place if that is read-only."""
         first = output.folder / output.names[0] if output.names and not output.alone else None
         key = fingerprint([output.folder.real_path, first and first.name, self.command.split()[0]])
-        cache = Location.parse(os.environ.get("VIRTEX_CACHE") or "~/.cache/virtex")
+        cache = Location.parse(cache_folder())
         return [root / "outputs" / f"{key}.json" for root in (self.storage, cache)]
 
     def _read_record(self, output: Output) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from pipeline.config import DataConfig
 from pipeline.data.shards.manifest import Shard, StoredFile, damaged_file_error
 from pipeline.data.sources.unpacking import UnpackingError, local_copy, unpack
 from pipeline.io.serialization import file_checksum
-from pipeline.io.storage import Location
+from pipeline.io.storage import Location, cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class NodeCache:
     @staticmethod
     def of(data: DataConfig) -> "NodeCache":
         """Returns the cache that the config, or else $VIRTEX_CACHE, names."""
-        folder = data.cache_dir or os.environ.get("VIRTEX_CACHE") or "~/.cache/virtex"
+        folder = data.cache_dir or cache_folder()
         return NodeCache(Path(folder).expanduser() / "shards", round(data.cache_gb * 1e9))
 
     def read(self, folder: Location, file: StoredFile, offset: int, size: int) -> bytes:
